@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+PathLike: TypeAlias = str | os.PathLike[str]
 RandomState: TypeAlias = int | np.random.Generator | np.random.RandomState | None
 
 #: Clouds with more coordinates per point than this are taken to be transposed.

@@ -8,8 +8,8 @@ counting, for each, how many are smaller. Nearly all of this is vectorized and f
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from pointcloud_manifold.ops._jit import jit
 from pointcloud_manifold.ops._simd import LANES, address, full, load, store, where_less
 from pointcloud_manifold.ops._simd_select import (
     bits_at_most,
@@ -26,7 +26,7 @@ _WORD = 64
 _MAX_COUNTED = 512
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})
+@jit(fastmath={"contract"})
 def from_coordinates(columns: np.ndarray, first: int, graph: np.ndarray) -> None:
     """Fill `graph` ``(B, m, k)`` for the points from `first` on of clouds ``(B, D, n)``."""
     n_points = columns.shape[2]
@@ -43,7 +43,7 @@ def from_coordinates(columns: np.ndarray, first: int, graph: np.ndarray) -> None
             _select(row, n_points, first + i, graph[cloud, i], floats, integers, n_groups)
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def from_products(products: np.ndarray, halves: np.ndarray, first: int, graph: np.ndarray) -> None:
     """Fill `graph` likewise from inner products ``(B, m, >= n)`` and halved squared norms."""
     n_points = halves.shape[1]
@@ -55,7 +55,7 @@ def from_products(products: np.ndarray, halves: np.ndarray, first: int, graph: n
             _select(row, n_points, first + i, graph[cloud, i], floats, integers, n_groups)
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def mirror(matrix: np.ndarray, start: int, stop: int) -> None:
     """Fill ``matrix[start:stop, :start]`` from its mirror image; 4 must divide `start`."""
     stride, entries = matrix.shape[1], address(matrix)
@@ -65,7 +65,7 @@ def mirror(matrix: np.ndarray, start: int, stop: int) -> None:
                 entries[i * stride + j + step] = entries[(j + step) * stride + i]
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _workspace(like: np.ndarray, n_points: int, k: int) -> tuple[Any, Any, Any, int]:
     """Return a row padded to whole words and groups, scratch space, and the number of groups."""
     n_groups = 2 * _WIDE
@@ -77,7 +77,7 @@ def _workspace(like: np.ndarray, n_points: int, k: int) -> tuple[Any, Any, Any, 
     return row, np.zeros(spare, like.dtype), np.zeros((3, spare), np.int32), n_groups
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _count_smaller(values: Any, count: int, ranks: Any) -> None:
     for start in range(0, count, _WIDE):
         these = load(values, start)
@@ -87,7 +87,7 @@ def _count_smaller(values: Any, count: int, ranks: Any) -> None:
         store(ranks, start, smaller)
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _bound(row: Any, size: int, k: int, minima: Any, ranks: Any, n_groups: int) -> Any:
     """Return a value that at least k entries of the row do not exceed, unless some are NaN."""
     for group in range(0, n_groups, 2 * _WIDE):
@@ -108,7 +108,7 @@ def _bound(row: Any, size: int, k: int, minima: Any, ranks: Any, n_groups: int) 
     return minima[found]
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _candidates(row: Any, size: int, bound: Any, places: Any) -> int:
     """Write where the row is at most `bound`, and return how often it is."""
     limit, count = full(load(row, 0), bound), 0
@@ -128,7 +128,7 @@ def _candidates(row: Any, size: int, bound: Any, places: Any) -> int:
     return count
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _select(
     scores: np.ndarray,
     n_points: int,

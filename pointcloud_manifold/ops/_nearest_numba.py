@@ -5,13 +5,14 @@ no reduction crosses lanes. It writes into `nearest`, which must start at zero.
 """
 
 import numpy as np
-from numba import njit
+
+from pointcloud_manifold.ops._jit import jit
 
 #: Queries scanned together; their coordinates and running minima stay in the L1 cache.
 _BLOCK = 512
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})
+@jit(fastmath={"contract"})
 def scan(queries: np.ndarray, targets: np.ndarray, nearest: np.ndarray) -> None:
     """Match ``(D, n)`` queries to ``(m, D)`` targets."""
     best = np.empty(_BLOCK, queries.dtype)

@@ -12,6 +12,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from pointcloud_manifold.ops._jit import jit
 from pointcloud_manifold.ops._simd import (
     LANES,
     address,
@@ -33,7 +34,7 @@ _UPPER, _CUT, _AXIS, _RECORD = 3, 6, 7, 8
 _MAX_DEPTH = 64
 
 _inline = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-_kernel = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+_kernel = jit(error_model="numpy", no_cfunc_wrapper=True)
 
 
 class Trees(NamedTuple):

@@ -1,15 +1,15 @@
 """Maxima over neighbours and over points, with their winners, and the gradients of both."""
 
 import numpy as np
-from numba import njit
 
+from pointcloud_manifold.ops._jit import jit
 from pointcloud_manifold.ops._simd import LANES, address, advance, full, load, store, where_less
 from pointcloud_manifold.ops._simd_select import integer_zeros, store_truncated
 
 _WIDE = 2 * LANES
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})
+@jit(fastmath={"contract"})
 def pool_neighbors(
     terms: np.ndarray, graph: np.ndarray, bias: np.ndarray, slope: float, out: np.ndarray,
     slots: np.ndarray,
@@ -58,7 +58,7 @@ def pool_neighbors(
                 result[c] = total if total > 0 else slope * total
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def unpool_neighbors(
     gradient: np.ndarray, out: np.ndarray, graph: np.ndarray, slots: np.ndarray, slope: float,
     of_values: np.ndarray, of_centres: np.ndarray, centres: np.ndarray,
@@ -92,7 +92,7 @@ def unpool_neighbors(
     return count
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def pool_points(scores: np.ndarray, best: np.ndarray, winners: np.ndarray) -> None:
     """Write the maxima ``(B, C)`` of scores ``(B, n, C)`` and their rows. A NaN always wins."""
     for cloud in range(len(scores)):
@@ -107,7 +107,7 @@ def pool_points(scores: np.ndarray, best: np.ndarray, winners: np.ndarray) -> No
                 most[c], rows[c] = (value if wins else old), (np.int32(i) if wins else index)
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})
+@jit(fastmath={"contract"})
 def spread_to_winners(
     gradient: np.ndarray, winners: np.ndarray, weight: np.ndarray, out: np.ndarray
 ) -> None:
@@ -119,7 +119,7 @@ def spread_to_winners(
                 row[f] += scale * weight[c, f]
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})
+@jit(fastmath={"contract"})
 def gather_from_winners(
     gradient: np.ndarray, winners: np.ndarray, features: np.ndarray, first: int, out: np.ndarray
 ) -> None:

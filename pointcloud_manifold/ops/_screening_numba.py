@@ -9,8 +9,8 @@ can win. Those few are scored again in floating point, so the result is that of 
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from pointcloud_manifold.ops._jit import jit
 from pointcloud_manifold.ops._simd import LANES, address, advance, full, load, store
 from pointcloud_manifold.ops._simd_select import (
     add_pair_products,
@@ -25,7 +25,7 @@ _PANEL, _ROWS = 2 * LANES, 5
 _LENGTH = 32_000.0
 
 
-@njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
+@jit(fastmath={"contract", "reassoc"})
 def round_weights(weight: np.ndarray) -> np.ndarray:
     """Return finite weights ``(C, F)`` as int16 pairs, ``(C / 16, F / 2, 16)`` in int32."""
     n_channels, width = weight.shape
@@ -45,7 +45,7 @@ def round_weights(weight: np.ndarray) -> np.ndarray:
     return panels
 
 
-@njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
+@jit(fastmath={"contract", "reassoc"})
 def _round_points(points: np.ndarray, rounded: np.ndarray) -> bool:
     """Write the int16 form of `points`, unless their spread is not finite or next to nothing."""
     n_points, width = points.shape
@@ -69,7 +69,7 @@ def _round_points(points: np.ndarray, rounded: np.ndarray) -> bool:
     return True
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _score_panel(points: Any, n_rows: int, n_pairs: int, panel: Any, scores: Any) -> None:
     for first in range(0, n_rows, _ROWS):
         x = advance(points, first * n_pairs)
@@ -85,7 +85,7 @@ def _score_panel(points: Any, n_rows: int, n_pairs: int, panel: Any, scores: Any
             store(scores, (first + row) * _PANEL, score)
 
 
-@njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
+@jit(fastmath={"contract", "reassoc"})
 def pool_screened(
     points: np.ndarray, weight: np.ndarray, panels: np.ndarray, best: np.ndarray,
     winners: np.ndarray,

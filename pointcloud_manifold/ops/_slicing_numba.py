@@ -1,14 +1,14 @@
 """Project points on directions and sort the results, one direction in each SIMD lane."""
 
 import numpy as np
-from numba import njit
 
+from pointcloud_manifold.ops._jit import jit
 from pointcloud_manifold.ops._simd import LANES, address, full, load, store, where_less
 
 WIDTH = 2 * LANES
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def project_and_sort(
     clouds: np.ndarray, tiles: np.ndarray, first: int, stop: int, out: np.ndarray, order: np.ndarray
 ) -> None:
@@ -37,7 +37,7 @@ def project_and_sort(
             _copy_tile(rows, order[cloud], tile * WIDTH)
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _copy_tile(tile: np.ndarray, out: np.ndarray, start: int) -> None:
     source, target, stride = address(tile), address(out), out.shape[1]
     for i in range(len(tile)):
@@ -48,7 +48,7 @@ def _copy_tile(tile: np.ndarray, out: np.ndarray, start: int) -> None:
                 target[i * stride + start + lane] = source[i * WIDTH + lane]
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _merge_exchange(keys: np.ndarray, rows: np.ndarray, width: int) -> None:
     """Sort each column of `keys`, and move `rows` along unless it is empty.
 
@@ -82,7 +82,7 @@ def _merge_exchange(keys: np.ndarray, rows: np.ndarray, width: int) -> None:
         run //= 2
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def unsort(values: np.ndarray, order: np.ndarray, out: np.ndarray) -> None:
     """Write ``out[b, order[b, i, l], l] = values[b, i, l]``."""
     n_points, stride = values.shape[1:]

@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops._jit import jit
 from pointcloud_manifold.ops._threads import parallel_for
 from pointcloud_manifold.ops._tree import Tree
 
@@ -38,7 +38,7 @@ def _run(
     return found, counts
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _search(
     start: int,
     stop: int,

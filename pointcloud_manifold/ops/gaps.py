@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops._definition import backward_with_graph
+from pointcloud_manifold.ops._jit import jit
 from pointcloud_manifold.ops._threads import parallel_for
 
 
@@ -67,7 +67,7 @@ class _Fused(torch.autograd.Function):
         return *(x * weights[:, None, None] if needed else None for x, needed in pairs), None, None
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _add_one_way(
     queries: NDArray,
     targets: NDArray,

@@ -3,8 +3,9 @@
 import math
 
 import numpy as np
-from numba import njit
 from scipy.spatial import KDTree
+
+from pointcloud_manifold.ops._jit import jit
 
 
 def eliminate_samples(candidates: np.ndarray, n_points: int, area: float) -> np.ndarray:
@@ -41,7 +42,7 @@ def eliminate_samples(candidates: np.ndarray, n_points: int, area: float) -> np.
     return np.sort(heap[:n_points])
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _link(
     points: np.ndarray,
     pairs: np.ndarray,
@@ -64,7 +65,7 @@ def _link(
             crowding[point] += weight
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _drop_crowded(
     heap: np.ndarray,
     keys: np.ndarray,

@@ -15,6 +15,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from pointcloud_manifold.ops._jit import jit
 from pointcloud_manifold.ops._simd import (
     LANES,
     advance,
@@ -42,7 +43,7 @@ CUBE_SIZE = _DEGREES * _SQUARE_SIZE
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(14))
 
 inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-kernel = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+kernel = jit(error_model="numpy", no_cfunc_wrapper=True)
 
 
 @functools.lru_cache(maxsize=64)

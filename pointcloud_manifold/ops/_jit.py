@@ -1,0 +1,67 @@
+"""Compile kernels with Numba, once for all processes.
+
+Numba's ``cache=True`` falls short in three ways. Processes that compile at once share an index,
+which can then name one signature's code for another. It overlooks changes to inlined code from
+other files, so stale kernels outlive an upgrade. And it raises if no folder is writable.
+"""
+
+import contextlib
+import functools
+import hashlib
+import pickle
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import caching, serialize
+
+from pointcloud_manifold._atomic import replacing
+
+_ROOT = Path(__file__).parents[2]
+_IMPORT = re.compile(rb"^from (pointcloud_manifold\.ops\.[\w.]+) import", re.MULTILINE)
+
+
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Return ``numba.njit(**options)`` for kernels that release the GIL and are kept on disk."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        kernel = numba.njit(nogil=True, **options)(function)
+        with contextlib.suppress(RuntimeError):  # No folder is writable.
+            cache = caching.FunctionCache(function)
+            stem = Path(cache.cache_path, cache._impl.filename_base)
+            cache._cache_file = _Files(stem, _stamp(function.__module__))
+            kernel._cache = cache
+        return kernel
+
+    return decorate
+
+
+@functools.cache
+def _stamp(module: str) -> bytes:
+    """Hash Numba's version, a module's source, and all that it imports by name from ``ops``."""
+    path = _ROOT.joinpath(*module.split("."))
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_bytes()
+    imported = (_stamp(name.decode()) for name in _IMPORT.findall(source))
+    return hashlib.sha256(b"".join([numba.__version__.encode(), source, *imported])).digest()
+
+
+class _Files:
+    """A kernel's code, in one file for each signature and processor, and with no index."""
+
+    def __init__(self, stem: Path, stamp: bytes) -> None:
+        self._stem, self._stamp = stem, stamp
+
+    def _path(self, key: object) -> str:
+        return f"{self._stem}.{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.nbc"
+
+    def load(self, key: object) -> Any:
+        with contextlib.suppress(OSError), open(self._path(key), "rb") as file:
+            if file.read(len(self._stamp)) == self._stamp:
+                return pickle.load(file)
+        return None
+
+    def save(self, key: object, code: object) -> None:
+        with contextlib.suppress(OSError), replacing(self._path(key)) as file:
+            file.write(self._stamp + serialize.dumps(code))
