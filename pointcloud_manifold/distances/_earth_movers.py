@@ -5,12 +5,10 @@ import math
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from pointcloud_manifold.distances._common import as_pairs, check_power, power_sum
-from pointcloud_manifold.fisher._matching import MAX_POINTS
+from pointcloud_manifold.ops.assignment import MAX_POINTS, assign
 
 #: Beyond this power, the costs of near pairs vanish beside those of far ones.
 _MAX_POWER = 8
@@ -24,8 +22,8 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
     over all permutations :math:`\phi`. The paper's formula is :math:`n W_2^2`. The Fisher distance
     between two clouds is at most :math:`W_2 / \sigma`.
 
-    The assignment is exact, and found on the CPU in quadratic memory and up to cubic time. Clouds
-    of unequal sizes carry equal total mass, and are repeated up to their least common multiple.
+    The assignment is exact, and found on the CPU in quadratic memory and about quadratic time.
+    Clouds of unequal sizes carry equal mass, and are repeated up to their least common multiple.
 
     Parameters
     ----------
@@ -69,9 +67,6 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
     a, b = (x.repeat(1, size // x.shape[1], 1) for x in (a, b))
     rows = np.empty((len(a), size), np.int64)
     for index, pair in enumerate(zip(a.detach().cpu(), b.detach().cpu(), strict=True)):
-        costs = cdist(*(x.numpy() for x in pair))
-        costs /= costs.max() or 1
-        costs **= power
-        rows[index] = linear_sum_assignment(costs)[1]
+        rows[index] = assign(*(x.numpy() for x in pair), power)
     partners = b.take_along_dim(torch.from_numpy(rows).to(b.device)[..., None], 1)
     return power_sum([a - partners], power).reshape(batch)

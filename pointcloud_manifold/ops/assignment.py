@@ -1,0 +1,133 @@
+"""The optimal assignment between two clouds of one size.
+
+An auction (Bertsekas) finds prices at which each point's partner is almost its best buy. Shortest
+augmenting paths (Jonker and Volgenant) then make the assignment exact. SciPy takes those paths
+from prices of zero, which makes them long, and it does not stop at Ctrl-C.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+
+from pointcloud_manifold.ops._assignment_numba import BUDGET, WIDTH, augment, bid
+
+#: The most points that callers should pass: the costs of all pairs are held in float64.
+MAX_POINTS = 10_000
+#: SciPy is as quick up to this size.
+_FEW_POINTS = 128
+_COSTS_AT_ONCE = 2**17
+_SHORTLIST = 64
+#: Of a smaller total cost, the auction's steps would underflow.
+_NEGLIGIBLE = 1e-280
+#: Each round of the auction divides its step by this.
+_REFINEMENT = 5
+#: The auction's last step, in mean costs, and how many passes over the costs the paths may then
+#: take. Points that almost coincide need the second stage.
+_STAGES = ((1e-6, 20), (1e-14, np.inf))
+
+
+def assign(a: NDArray, b: NDArray, power: float = 2.0) -> NDArray:
+    """Return the order `rows` for which ``sum(|a - b[rows]| ** power)`` is least.
+
+    Parameters
+    ----------
+    a, b : ndarray, shape (n, D)
+        Finite points.
+    power : float
+        At least 1.
+
+    Returns
+    -------
+    ndarray of int64, shape (n,)
+    """
+    if a.shape[1] == 1:
+        return _pair_by_rank(a[:, 0], b[:, 0])
+    a, b = _at_unit_size(a, b, apart=power == 2)
+    if len(a) <= _FEW_POINTS:
+        return linear_sum_assignment(_costs(a, b, power))[1].astype(np.int64)
+    # Copies of a point bid as one, so the cloud with more of them does the bidding.
+    (x, of_a), (y, of_b) = (np.unique(c, axis=0, return_inverse=True) for c in (a, b))
+    if len(y) < len(x):
+        return np.argsort(_solve(y, of_b.ravel(), a, power))
+    return _solve(x, of_a.ravel(), b, power)
+
+
+def _pair_by_rank(a: NDArray, b: NDArray) -> NDArray:
+    rows = np.empty(len(a), np.int64)
+    rows[np.argsort(a, kind="stable")] = np.argsort(b, kind="stable")
+    return rows
+
+
+def _at_unit_size(a: NDArray, b: NDArray, apart: bool) -> NDArray:
+    """Scale both clouds exactly. With `apart`, centre each: squared costs then change alike."""
+    pair = np.array([a, b], np.float64) / 4  # Differences of differences stay finite.
+    if apart:
+        pair -= np.quantile(pair, 0.5, axis=1, keepdims=True, method="lower")
+    return np.ldexp(pair, -np.frexp(np.ptp(pair, axis=(0, 1)).max())[1])
+
+
+def _costs(a: NDArray, b: NDArray, power: float) -> NDArray:
+    return cdist(a, b, "sqeuclidean") ** (power / 2)
+
+
+def _reduced_costs(points: NDArray, targets: NDArray, power: float) -> NDArray:
+    """Return the padded costs, less each row's least and each column's, which all must pay."""
+    size = len(targets)
+    costs = np.empty((len(points), size + -size % WIDTH))
+    step, floors = max(1, _COSTS_AT_ONCE // size), np.full(size, np.inf)
+    blocks = [slice(start, start + step) for start in range(0, len(points), step)]
+    for rows in blocks:
+        block = _costs(points[rows], targets, power)
+        np.subtract(block, block.min(1, keepdims=True), out=costs[rows, :size])
+        np.minimum(floors, costs[rows, :size].min(0), out=floors)
+        costs[rows, size:] = np.inf
+    for rows in blocks:
+        costs[rows, :size] -= floors
+    return costs
+
+
+def _solve(points: NDArray, bidders: NDArray, targets: NDArray, power: float) -> NDArray:
+    """Return a row of `targets` for each of ``points[bidders]``."""
+    costs, copies = _reduced_costs(points, targets, power), np.bincount(bidders)
+    auction = _Auction(costs, bidders)
+    for last_step, passes in _STAGES:
+        prices, owners, waiting = auction.run(last_step), np.full(len(bidders), -1), bidders.copy()
+        n_waiting, work = len(bidders), 0
+        while n_waiting and work <= passes * len(bidders) ** 2:
+            n_waiting = augment(costs, prices, owners, waiting, n_waiting, copies)
+            work += BUDGET
+        if not n_waiting:
+            break
+    return _pair_by_rank(bidders, owners)
+
+
+class _Auction:
+    """Rounds of bidding in ever smaller steps, each starting from the last one's prices."""
+
+    def __init__(self, costs: NDArray, bidders: NDArray) -> None:
+        self._costs, self._bidders, shape = costs, bidders, (len(costs), _SHORTLIST)
+        self._prices, self._owners = np.zeros(costs.shape[1]), bidders.copy()
+        self._counts = np.zeros(len(costs), np.int64)
+        self._lists = np.empty(shape, np.int32), np.empty(shape), self._counts, np.empty(len(costs))
+        self._step = self._total() / len(bidders)
+
+    def run(self, last_step: float) -> NDArray:
+        """Go on until the step is `last_step` times the mean cost, and return the prices."""
+        prices, owners, size = self._prices, self._owners, len(self._owners)
+        while True:
+            # No price need exceed an assignment's cost, and larger ones would round costs away.
+            if prices.max() > (total := self._total()):
+                prices[:size] = np.minimum(prices[:size] - prices[:size].min(), total)
+                self._counts[:] = 0
+            if self._step <= last_step * total / size or total < _NEGLIGIBLE:
+                return prices.copy()
+            self._step = min(self._step, total) / _REFINEMENT
+            owners[:], waiting, n_waiting = -1, self._bidders.copy(), size
+            while n_waiting:
+                n_waiting = bid(
+                    self._costs, prices, owners, waiting, n_waiting, self._lists, self._step, total
+                )
+
+    def _total(self) -> float:
+        return self._costs[self._owners, np.arange(len(self._owners))].sum()

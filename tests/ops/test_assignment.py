@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+
+from pointcloud_manifold.ops import assignment
+from pointcloud_manifold.ops.assignment import assign
+
+
+def pairs(n, rng):
+    a, b = rng.normal(size=(2, n, 3))
+    heaps = a[rng.integers(4, size=n)]
+    return {
+        "volumes": (a, b),
+        "one coordinate": (a[:, :1], b[:, :1].round(1)),
+        "on a line": (a[:, :1] * [1, 2], b[:, :1] * [1, 2]),
+        "many coordinates": rng.normal(size=(2, n, 64)),
+        "far apart": (a, b + 1e3),
+        "almost equal": (a, rng.permutation(a) + 1e-9 * b),
+        "on a grid": (a.round(), b.round()),
+        "heaps first": (heaps, b),
+        "heaps second": (b, heaps),
+        "almost heaps": (heaps + 1e-8 * a, b),
+        "one point": (0 * a, 0 * b + 1),
+        "an outlier": (np.r_[a[1:], [[1e6, 0, 0]]], b),
+        "tight clusters": (heaps + 1e-6 * a, heaps + 1e-6 * b),
+    }
+
+
+def assert_optimal(a, b, power, name):
+    rows, costs = assign(a, b, power), cdist(a, b) ** power
+    assert sorted(rows) == list(range(len(a))), name
+    least = costs[linear_sum_assignment(costs)].sum()
+    assert costs[np.arange(len(a)), rows].sum() == pytest.approx(least, rel=1e-12, abs=0), name
+
+
+@pytest.mark.parametrize("power", [1, 2, 3.5, 8])
+@pytest.mark.parametrize("n", [5, 16, 33, 150])
+def test_costs_as_little_as_scipys(n, power, monkeypatch):
+    monkeypatch.setattr(assignment, "_FEW_POINTS", 0)
+    for name, (a, b) in pairs(n, np.random.default_rng(n)).items():
+        assert_optimal(a, b, power, name)
+
+
+@pytest.mark.parametrize("stages", [((np.inf, np.inf),), ((1.0, -1), (1e-14, np.inf))])
+def test_is_exact_wherever_the_auction_stops(stages, monkeypatch):
+    monkeypatch.setattr(assignment, "_STAGES", stages)
+    for name, (a, b) in pairs(150, np.random.default_rng(0)).items():
+        if name != "one point":
+            assert_optimal(a, b, 2, name)
+
+
+@pytest.mark.parametrize("n", [20, 150])
+@pytest.mark.parametrize("scale", [2.0**-1000, 2.0**1021])
+def test_any_units(n, scale):
+    a, b = np.random.default_rng(0).normal(size=(2, n, 2))
+    np.testing.assert_array_equal(assign(scale * a, scale * b), assign(a, b))
