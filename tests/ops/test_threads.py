@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
+import torch
 
 from pointcloud_manifold.ops import _threads
 
 
-@pytest.fixture(params=["this process", "a forked child"], autouse=True)
+@pytest.fixture(params=["this process", "a forked child", "one thread"], autouse=True)
 def process(request, monkeypatch):
     if request.param == "a forked child":
         monkeypatch.setattr(_threads, "_team_process", -1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 if request.param == "one thread" else 2)
 
 
 @pytest.mark.parametrize("n_jobs", [0, 1, 5, 1000])
@@ -26,3 +28,9 @@ def test_an_error_reaches_the_caller(error):
 
     with pytest.raises(error):
         _threads.parallel_for(task, 100, 1.0)
+
+
+def test_long_work_comes_in_pieces_between_which_ctrl_c_is_heard():
+    sizes = []
+    _threads.parallel_for(lambda start, stop: sizes.append(stop - start), 10_000, seconds=100.0)
+    assert max(sizes) <= 10
