@@ -4,15 +4,11 @@ import math
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
-from pointcloud_manifold.ops import _nearest_numba, _nearest_packets, _threads, _tree, dispatch
+from pointcloud_manifold.ops import _nearest_packets, _packet_tree, _tree, dispatch
 
-#: Above three dimensions, SciPy's tree beats the scan once both clouds are this large.
-_TREE_MIN_QUERIES = 2048
-_TREE_MIN_TARGETS = 16384
-#: No tree does above this dimension.
+#: Above this dimension, the torch path's tree is slower than its scan.
 _TREE_MAX_DIM = 8
 #: Pairs of points whose distances the torch path holds at once.
 _PAIRS_PER_CHUNK = 2**26
@@ -64,7 +60,9 @@ def _search(a: Tensor, b: Tensor, both: bool) -> list[Tensor]:
     a, b = _in_range(a.detach(), b.detach())
     (_, n, dim), m = a.shape, b.shape[1]
     if dispatch.uses_numba(a):
-        return [torch.from_numpy(rows) for rows in _on_cpu(a.numpy(), b.numpy(), both)]
+        trees = _packet_tree.build(a.numpy()), _packet_tree.build(b.numpy())
+        ways = [trees, trees[::-1]][: 1 + both]
+        return [torch.from_numpy(_nearest_packets.search(*way)) for way in ways]
     pairs, triton = [(a, b), (b, a)][: 1 + both], dispatch.uses_triton(a)
     most = _MAX_PAIRS_PER_POINT * (_TRITON_LEAD if triton else 1)
     if dim <= _TREE_MAX_DIM and n * m > most * (n + m):
@@ -78,60 +76,13 @@ def _search(a: Tensor, b: Tensor, both: bool) -> list[Tensor]:
 
 def _in_range(a: Tensor, b: Tensor) -> list[Tensor]:
     """Scale each pair exactly, to be as large as finite squared distances allow."""
+    if dispatch.uses_numba(a):  # There it costs little to look, and ordinary units need no scaling.
+        largest = np.maximum(*(np.abs(x.numpy()).max((1, 2)) for x in (a, b)))
+        if largest.min() > 2.0**-8 and largest.max() < 2.0**40:
+            return [a, b]
     unit = torch.maximum(magnitude(a), magnitude(b))
-    # On the CPU it costs nothing to look, and ordinary units need no scaling.
-    if dispatch.uses_numba(a) and unit.min() > 2.0**-10 and unit.max() < 2.0**40:
-        return [a, b]
     top = 2.0 ** (math.frexp(torch.finfo(a.dtype).max)[1] // 2 - 10)
     return [(x / unit).mul_(top).nan_to_num_(0, 0, 0) for x in (a, b)]
-
-
-def _on_cpu(a: np.ndarray, b: np.ndarray, both: bool) -> list[np.ndarray]:
-    if a.shape[2] <= 3:
-        trees = _nearest_packets.build(a), _nearest_packets.build(b)
-        return [_nearest_packets.search(*pair) for pair in [trees, trees[::-1]][: 1 + both]]
-    found = []
-    for queries, targets in [(a, b), (b, a)][: 1 + both]:
-        large = queries.shape[1] >= _TREE_MIN_QUERIES and targets.shape[1] >= _TREE_MIN_TARGETS
-        search = _by_tree if large and a.shape[2] <= _TREE_MAX_DIM else _by_scan
-        found.append(search(queries, targets))
-    return found
-
-
-def _by_scan(queries: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    n_clouds, n_queries, _ = queries.shape
-    columns = np.ascontiguousarray(queries.transpose(0, 2, 1))
-    targets = np.ascontiguousarray(targets)
-    nearest = np.zeros((n_clouds, n_queries), np.int32)
-
-    def task(start: int, stop: int) -> None:
-        for cloud in range(start, stop):
-            _nearest_numba.scan(columns[cloud], targets[cloud], nearest[cloud])
-
-    _threads.parallel_for(task, n_clouds, seconds=2e-11 * n_queries * targets.size)
-    return nearest.astype(np.int64)
-
-
-def _by_tree(queries: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    nearest = np.empty(queries.shape[:2], np.int64)
-
-    def task(start: int, stop: int) -> None:
-        for cloud in range(start, stop):
-            rows = _without_repeats(targets[cloud])
-            _, found = KDTree(targets[cloud, rows], balanced_tree=False).query(queries[cloud])
-            nearest[cloud] = rows[found]
-
-    _threads.parallel_for(task, len(queries), seconds=1e-6 * nearest.size)
-    return nearest
-
-
-def _without_repeats(points: np.ndarray) -> np.ndarray:
-    """Return rows that hold every distinct point: a tree cannot split a heap of equal ones."""
-    # Sorting along one oblique direction brings equal points together, far faster than lexsort.
-    keys = points @ np.sqrt(np.arange(2.0, points.shape[1] + 2))
-    order = np.argsort(keys)
-    ranked = points[order]
-    return order[np.append(True, (ranked[1:] != ranked[:-1]).any(axis=1))]
 
 
 def _by_torch_tree(queries: Tensor, targets: Tensor) -> Tensor:

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.spatial.distance import cdist
 
-from pointcloud_manifold.ops import _tree, nearest
+from pointcloud_manifold.ops import _nearest_packets, _packet_tree, _tree, nearest
 from pointcloud_manifold.ops.nearest import nearest_both_ways, nearest_indices
 
 
@@ -22,8 +22,8 @@ def assert_nearest(a, b):
 @pytest.fixture(params=["cpu", "cpu, large", "torch", "torch, large"])
 def method(request, monkeypatch, use_torch_path):
     if "large" in request.param:
-        monkeypatch.setattr(nearest, "_TREE_MIN_QUERIES", 1)
-        monkeypatch.setattr(nearest, "_TREE_MIN_TARGETS", 1)
+        monkeypatch.setattr(_packet_tree, "_LEAVES_AT_ONCE", 2)
+        monkeypatch.setattr(_nearest_packets, "_WORST_CASE", 1)
         monkeypatch.setattr(nearest, "_MAX_PAIRS_PER_POINT", 0)
         monkeypatch.setattr(_tree, "_SEARCH_ELEMENTS", 2**17)
     if "torch" in request.param:
@@ -93,14 +93,30 @@ def test_a_cloud_that_is_not_finite_gets_valid_rows_and_spoils_no_other(method, 
 
 @pytest.mark.parametrize("dim", [3, 4])
 def test_large_clouds_avoid_the_quadratic_scan(monkeypatch, path, dim):
-    monkeypatch.delattr(nearest, "_by_scan")
     monkeypatch.delattr(nearest, "_by_chunks")
     targets = draw(1, 20_000, dim)
     order = torch.from_numpy(np.random.default_rng(1).permutation(20_000))
     assert torch.equal(nearest_indices(targets[:, order] + 1e-9, targets)[0], order)
 
 
-def test_the_tree_gets_each_distinct_point_once():
-    points = draw(5000, 3).round().numpy()
-    kept = points[nearest._without_repeats(points)]
-    assert sorted(map(tuple, kept)) == sorted(set(map(tuple, points)))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dim", [2, 3, 7])
+def test_targets_that_are_all_about_equally_far(dtype, dim):
+    blob, sphere = draw(2, 6, 700, dim)
+    sizes = torch.logspace(-1, -11, 6)[:, None, None]
+    for offset in (0, 100):
+        shell = sphere / sphere.norm(dim=2, keepdim=True) + offset
+        assert_nearest((sizes * blob + offset).to(dtype), shell.to(dtype))
+    assert_nearest(blob.to(dtype), (sphere + 1 / sizes).to(dtype))
+
+
+@pytest.mark.parametrize("n", [1, 16, 17, 100, 777])
+def test_trees_hold_every_point_on_its_side_of_each_cut(n):
+    clouds = np.stack([draw(n, 4), draw(n, 4).round(), draw(n, 4).exp() ** 9])
+    trees = _packet_tree.build(clouds)
+    for cloud, leaves, rows, nodes in zip(clouds, *trees[:3], strict=True):
+        assert set(rows) == set(range(n))
+        np.testing.assert_array_equal(leaves.swapaxes(1, 2).reshape(-1, 4), cloud[rows])
+        for node, (cut, axis) in enumerate(nodes[1 : len(leaves), :2], 1):
+            left, right = nodes[2 * node : 2 * node + 2, 2:].reshape(2, 2, 4)[..., int(axis)]
+            assert left[1] <= cut == right[0]
