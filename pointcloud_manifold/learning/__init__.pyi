@@ -5,7 +5,6 @@ from ._clustering import gmm_clustering as gmm_clustering
 from ._distortion import Distortion as Distortion
 from ._distortion import latent_distortion as latent_distortion
 from ._embedding import WassersteinEmbedding as WassersteinEmbedding
-from ._interpolation import surface_noise as surface_noise
 from ._nearest_class import ClassRetention as ClassRetention
 from ._nearest_class import class_distances as class_distances
 from ._nearest_class import class_retention as class_retention
@@ -16,5 +15,6 @@ from ._robustness import FewLabelScore as FewLabelScore
 from ._robustness import few_label_transfer as few_label_transfer
 from ._robustness import noise_transfer as noise_transfer
 from ._segmenter import PartSegmenter as PartSegmenter
+from ._surface_noise import surface_noise as surface_noise
 from ._transfer import TransferScore as TransferScore
 from ._transfer import svm_transfer as svm_transfer

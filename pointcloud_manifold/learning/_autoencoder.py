@@ -7,28 +7,28 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from pointcloud_manifold._validation import RandomState
+from pointcloud_manifold._validation import PathLike, RandomState
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.fisher import med_bandwidth
+from pointcloud_manifold.learning._data_set import as_data_set, check_up_axis
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._initial import start_well
 from pointcloud_manifold.learning._networks import DEFAULT_WIDTHS, Blueprint
-from pointcloud_manifold.learning._objective import seeded_torch
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._plan import DEFAULT_STEPS, Plan
 from pointcloud_manifold.learning._presets import preset_parameters
 from pointcloud_manifold.learning._reconstruction import LossSettings, Reconstruction
-from pointcloud_manifold.learning._run import as_data_set, check_up_axis, start_run
-from pointcloud_manifold.learning._tensor_file import Format, PathLike
-from pointcloud_manifold.learning._units import Units
+from pointcloud_manifold.learning._run import start_run
+from pointcloud_manifold.learning._tensor_file import Format
 from pointcloud_manifold.nn import Augmentation
+from pointcloud_manifold.nn._magnitude import safe_unit
 
 if TYPE_CHECKING:
     from pointcloud_manifold.geometry import LatentSpace
 
 _FORMAT = Format("saved PointCloudAutoencoder", 1)
 #: Points that `score` decodes at once.
-_POINTS_PER_CHUNK = 2**20
+_POINTS_PER_CHUNK = 2**21
 
 
 class PointCloudAutoencoder(CodeEstimator):
@@ -225,20 +225,15 @@ class PointCloudAutoencoder(CodeEstimator):
         check_up_axis(clouds, settings.augmentation)
         blueprint = Blueprint.of(parameters, data.shape[1], data.shape[2])
         with start_run(self, plan, data, validation_clouds) as run:
-            bandwidth, units = med_bandwidth(run.clouds, k=settings.k), Units.of(run.clouds)
-            data = units.remove(run.clouds, plan.dtype)
-            held = None if run.held is None else units.remove(run.held, plan.dtype)
-            encoder, decoder = blueprint.build(parameters, plan.dtype, run.generator)
+            units, data, held = run.standardized()
+            bandwidth = med_bandwidth(run.clouds, k=settings.k)
+            encoder, decoder = networks = blueprint.build(parameters, plan.dtype, run.generator)
             for part, network in {"encoder": encoder, "decoder": decoder}.items():
                 if part not in blueprint.own:
                     start_well(network, data, run.generator)
-            n_decoded = blueprint.n_points
-            if blueprint.own:
-                with seeded_torch(run.seed, data.device):  # Lazy layers draw their weights here.
-                    n_decoded = blueprint.try_out(encoder, decoder, data[:2].clone())
-            objective = Reconstruction(
-                encoder, decoder, settings, float(units.scale), bandwidth, run.team.size
-            )
+            n_decoded = blueprint.try_out(encoder, decoder, data, run.seed)
+            sizes = blueprint.latent_dim, run.team.size
+            objective = Reconstruction(networks, settings, float(units.scale), bandwidth, *sizes)
             curves = run.train(objective, data, held)
         return self._adopt(blueprint, encoder, decoder, units, bandwidth, n_decoded, curves)
 
@@ -284,10 +279,11 @@ class PointCloudAutoencoder(CodeEstimator):
             In the data's units, squared. Higher is better.
         """
         data, total = as_data_set(self._as_in_fit(clouds), "clouds"), 0.0
-        for chunk in data.split(max(1, _POINTS_PER_CHUNK // self.n_points_)):
-            decoded = self.inverse_transform(self.encoder_.in_chunks(chunk, 2, chunk.shape[1]))
-            total += float(chamfer(decoded, chunk).double().sum())
-        return -total / len(data)
+        unit = safe_unit(float(self.encoder_.units.scale))
+        for chunk in data.split(max(1, _POINTS_PER_CHUNK // max(self.n_points_, data.shape[1]))):
+            decoded = self._decode(self._encode(chunk))
+            total += float(chamfer(decoded / unit, chunk / unit).double().sum())
+        return -total / len(data) * unit**2
 
     def save(self, path: PathLike) -> None:
         """Write the fitted model to one safetensors file, replacing `path` atomically.

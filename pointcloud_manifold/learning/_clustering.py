@@ -9,7 +9,7 @@ from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score, s
 from sklearn.mixture import GaussianMixture
 
 from pointcloud_manifold._validation import RandomState, as_generator, check_count
-from pointcloud_manifold.learning._labelled import as_codes, as_labels, spread
+from pointcloud_manifold.learning._labelled import as_codes, as_labels, as_training_codes, spread
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def gmm_clustering(
     Parameters
     ----------
     train_codes : array-like of shape (N, dim)
-        The paper passes its training and validation sets together.
+        With dim up to 16,384. The paper passes its training and validation sets together.
     test_codes : array-like of shape (M, dim)
     test_labels : array-like of shape (M,)
     n_components : int, optional
@@ -70,7 +70,7 @@ def gmm_clustering(
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Table 6 and
     Appendix E.1.1.
     """
-    train = as_codes(train_codes, "train_codes")
+    train = as_training_codes(train_codes)
     test = as_codes(test_codes, "test_codes", train.shape[1])
     names, truth = np.unique(as_labels(test_labels, "test_labels", len(test)), return_inverse=True)
     count = len(names) if n_components is None else check_count(n_components, "n_components")

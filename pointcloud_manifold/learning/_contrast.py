@@ -5,14 +5,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_choice, check_count
-from pointcloud_manifold.learning._devices import Team
+from pointcloud_manifold.learning._data_set import as_data_set
+from pointcloud_manifold.learning._labelled import as_labels
 from pointcloud_manifold.learning._loss import reconstruction_loss
 from pointcloud_manifold.learning._networks import Blueprint, own_parts
 from pointcloud_manifold.learning._objective import Objective, Step, seeded_torch
+from pointcloud_manifold.learning._team import Team
 from pointcloud_manifold.nn import (
     Augmentation,
     ContrastiveLoss,
@@ -54,14 +57,46 @@ def mean_radius(clouds: Tensor) -> float:
     """Return the mean, over clouds ``(N, n, D)``, of the largest distance from their centroid."""
     chunks = (x.double() for x in clouds.split(max(1, 2**18 // clouds.shape[1])))
     radii = torch.cat([(x - x.mean(1, keepdim=True)).norm(dim=2).amax(1) for x in chunks])
-    if not radii.any():
-        raise ValueError("clouds must have distinct points, got each cloud's all in one place")
     return float(radii.mean())
 
 
 def papers_views(radius: float, dim: int, up_axis: int) -> Augmentation:
     """Return the augmentation of Katageri et al., for clouds of that `radius` and not of one."""
     return Augmentation(up_axis if dim == 3 else 2, dim in (2, 3), (0.8, 1.25), 0.01 * radius)
+
+
+def known_classes(
+    supervised: Any, y: Any, count: int, held: Any, held_labels: Any
+) -> dict[str, Tensor | None]:
+    """Return the classes that the loss uses, as indices."""
+    if supervised not in (True, False):
+        raise ValueError(f"supervised must be True or False, got {supervised!r}")
+    known: dict[str, Tensor | None] = {"y": None, "validation_labels": None}
+    needed = {"y": (y, count)} if supervised else {}
+    if supervised and held is not None:
+        needed["validation_labels"] = held_labels, len(as_data_set(held, "validation_clouds"))
+    for name, (labels, size) in needed.items():
+        if labels is None:
+            raise ValueError(f"{name} must be the clouds' labels if supervised, got None")
+        names, classes = np.unique(as_labels(labels, name, size), return_inverse=True)
+        if name == "y" and len(names) < 2:
+            raise ValueError(f"y must hold two classes or more, got only {names.tolist()}")
+        known[name] = torch.from_numpy(classes)
+    return known
+
+
+def check_company(batch_size: int, clouds: Tensor, held: Tensor | None) -> None:
+    """Refuse a run in which a cloud would be alone in its batch."""
+    if min(batch_size, len(clouds)) < 2:
+        raise ValueError(
+            "batch_size and the number of training clouds must be at least 2, to have "
+            f"clouds to tell apart, got {batch_size} and {len(clouds)}"
+        )
+    if held is not None and len(held) < 2:
+        raise ValueError(
+            "validation_clouds or validation_fraction must hold out at least 2 clouds, to "
+            "have clouds to tell apart, got 1"
+        )
 
 
 class Contrast(Objective):
@@ -81,7 +116,7 @@ class Contrast(Objective):
         radius: float,
         labels: tuple[Tensor, Tensor] | None,
     ) -> None:
-        super().__init__()
+        super().__init__(temperature=loss.temperature)
         self.encoder, self.decoder = networks
         self.loss, self.weight, self.augmentation = loss, weight, copy.deepcopy(augmentation)
         self.scale, self.radius, self.labels = scale, radius, labels
@@ -113,6 +148,12 @@ class Contrast(Objective):
         n_batches = min(math.ceil(count / batch_size), count // 2)  # A lone cloud's loss is zero.
         return rows.tensor_split(n_batches)[team.rank :: team.size]
 
+    def synchronize(self, enabled: bool) -> None:
+        """Say whether the loss and the encoder's normalization join the batches of all ranks."""
+        for module in self.modules():
+            if isinstance(module, ContrastiveLoss | SharedMLPEncoder):
+                module.synchronize = enabled
+
     def _views(self, clouds: Tensor, generator: torch.Generator) -> list[Tensor]:
         return [self.augmentation(clouds * self.scale, generator) / self.scale for _ in range(2)]
 
@@ -120,7 +161,8 @@ class Contrast(Objective):
         self, clouds: Tensor, views: list[Tensor], labels: Tensor | None, draws: Any
     ) -> tuple[Tensor, Tensor | None]:
         first, second = self.encoder(torch.cat(views)).chunk(2)
-        loss = self.loss(first, second, labels, draws)
+        self.loss.temperature = self.settled["temperature"]
+        loss = self.loss.unchecked(first, second, labels, draws)
         if not self.weight:
             return loss, None
         decoded = self.decoder(first.clone()).to(clouds.dtype)  # A user's may work in place.

@@ -11,10 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import (
+    PathLike,
     RandomState,
-    as_shaped,
-    as_tensor,
-    check_choice,
     check_not_negative,
     check_positive,
     flatten_batches,
@@ -24,23 +22,24 @@ from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.learning._contrast import (
     Contrast,
     EmbeddingBlueprint,
+    check_company,
+    known_classes,
     mean_radius,
     papers_views,
 )
+from pointcloud_manifold.learning._data_set import as_data_set, check_up_axis
 from pointcloud_manifold.learning._estimator import CodeEstimator
-from pointcloud_manifold.learning._interpolation import barycentric_path
-from pointcloud_manifold.learning._labelled import as_labels
-from pointcloud_manifold.learning._objective import seeded_torch
+from pointcloud_manifold.learning._interpolation import code_path
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._plan import (
     DEFAULT_STEPS,
     Plan,
     check_augmentation,
 )
-from pointcloud_manifold.learning._run import as_data_set, check_up_axis, start_run
-from pointcloud_manifold.learning._tensor_file import Format, PathLike
-from pointcloud_manifold.learning._units import Units
-from pointcloud_manifold.nn import Augmentation, ContrastiveLoss, SharedMLPEncoder
+from pointcloud_manifold.learning._run import start_run
+from pointcloud_manifold.learning._tensor_file import Format
+from pointcloud_manifold.learning._units import check_output
+from pointcloud_manifold.nn import Augmentation, ContrastiveLoss
 from pointcloud_manifold.nn._contrastive import code_features
 
 if TYPE_CHECKING:
@@ -196,34 +195,21 @@ class WassersteinEmbedding(CodeEstimator):
         weight = check_not_negative(self.reconstruction_weight, "reconstruction_weight")
         if weight > 1:
             raise ValueError(f"reconstruction_weight must be at most 1, got {weight:g}")
-        n_decoded, dim = data.shape[1] if weight else 0, data.shape[2]
-        blueprint = EmbeddingBlueprint.of(parameters, n_decoded, dim)
+        _, n_points, dim = data.shape
+        blueprint = EmbeddingBlueprint.of(parameters, n_points if weight else 0, dim)
         sliced: Any = {"ground_dim": self.ground_dim, "n_projections": self.n_projections}
         loss = ContrastiveLoss(self.metric, self.temperature, **sliced)
         loss.check_length(blueprint.latent_dim, "latent_dim")
-        known = self._labels(y, len(data), validation_clouds, validation_labels)
+        known = known_classes(self.supervised, y, len(data), validation_clouds, validation_labels)
         check_up_axis(clouds, augmentation)
         up_axis = getattr(clouds, "up_axis", None)
         up_axis = 2 if up_axis is None or augmentation is not None else int(up_axis)
         with start_run(self, plan, data, validation_clouds, **known, up_axis=up_axis) as run:
-            if min(plan.batch_size, len(run.clouds)) < 2:
-                raise ValueError(
-                    "batch_size and the number of training clouds must be at least 2, to have "
-                    f"clouds to tell apart, got {plan.batch_size} and {len(run.clouds)}"
-                )
-            if run.held is not None and len(run.held) < 2:
-                raise ValueError(
-                    "validation_clouds or validation_fraction must hold out at least 2 clouds, to "
-                    "have clouds to tell apart, got 1"
-                )
-            radius, units = mean_radius(run.clouds), Units.of(run.clouds)
+            check_company(plan.batch_size, run.clouds, run.held)
+            (units, data, held), radius = run.standardized(), mean_radius(run.clouds)
             bandwidth = med_bandwidth(run.clouds, k=k) if weight else None
-            data = units.remove(run.clouds, plan.dtype)
-            held = None if run.held is None else units.remove(run.held, plan.dtype)
             encoder, decoder = networks = blueprint.build(parameters, plan.dtype, run.generator)
-            if blueprint.own:
-                with seeded_torch(run.seed, data.device):  # Lazy layers draw their weights here.
-                    n_decoded = blueprint.try_out(encoder, decoder, data[:2].clone())
+            n_decoded = blueprint.try_out(encoder, decoder, data, run.seed)
             labels = None
             if known["y"] is not None:
                 trained, kept_out = run.split(known["y"])
@@ -231,9 +217,9 @@ class WassersteinEmbedding(CodeEstimator):
                 labels = trained, kept_out if given is None else given
             views = augmentation or papers_views(radius, dim, up_axis)
             objective = Contrast(networks, loss, weight, views, float(units.scale), radius, labels)
-            _synchronize(objective, run.team.size > 1)
+            objective.synchronize(run.team.size > 1)
             curves = run.train(objective, data, held)
-            _synchronize(objective, False)
+            objective.synchronize(False)
         directions = None
         if loss.metric == "sw2":
             directions = slicing_directions(loss.n_projections, loss.ground_dim, run.seed)
@@ -302,12 +288,13 @@ class WassersteinEmbedding(CodeEstimator):
         """
 
         def count(chunk: Tensor) -> Tensor:
-            winners = self.encoder_.point_features(chunk).argmax(1)
+            codes, winners = self.encoder_.point_features(chunk).max(1)
+            check_output(codes, "clouds")
             counts = winners.new_zeros(chunk.shape[:2])
             return counts.scatter_add_(1, winners, torch.ones_like(winners))
 
         data = self._as_in_fit(clouds)
-        return self.encoder_.in_chunks(data, 2, data.shape[-2], count)
+        return self.encoder_.in_chunks(data, data.shape[-2], count)
 
     def interpolate(
         self,
@@ -334,23 +321,8 @@ class WassersteinEmbedding(CodeEstimator):
         ndarray, shape (..., T, latent_dim)
         """
         check_is_fitted(self)
-        check_choice(method, "method", ("straight", "barycentric", "fisher"))
-        ends = {"start": start, "end": end}
-        shaped = {name: (as_shaped(x, name, (self.latent_dim_,)), 1) for name, x in ends.items()}
-        batch, codes = flatten_batches(**shaped)
-        a, b = (x.detach().cpu().numpy() for x in codes)
-        t = as_tensor(times, "times").detach().cpu().numpy().astype(a.dtype)
-        if t.ndim != 1 or ((t < 0) | (t > 1)).any():
-            raise ValueError(f"times must be a list of numbers from 0 to 1, got {t!r:.80}")
-        path = (1 - t[:, None]) * a[:, None] + t[:, None] * b[:, None]
-        if method == "barycentric":
-            ContrastiveLoss(ground_dim=self.ground_dim_).check_length(a.shape[1], "latent_dim")
-            for row, *pair in zip(path, a, b, strict=True):
-                x, y = (code.reshape(-1, self.ground_dim_) for code in pair)
-                row[:] = barycentric_path(x, y, t).reshape(row.shape)
-        if method == "fisher" and path.size:
-            path[:] = np.asarray(self.latent_space_.metric.geodesic(a, end_point=b)(t))
-        return path.reshape(*batch, *path.shape[1:])
+        sizes = self.latent_dim_, self.ground_dim_
+        return code_path(start, end, times, method, *sizes, lambda: self.latent_space_.metric)
 
     def save(self, path: PathLike) -> None:
         """Write the fitted model to one safetensors file, replacing `path` atomically.
@@ -409,26 +381,3 @@ class WassersteinEmbedding(CodeEstimator):
         check_is_fitted(self)
         if self.decoder_ is None:
             raise NotFittedError("the model has no decoder: fit it with a reconstruction_weight")
-
-    def _labels(self, y: Any, count: int, held: Any, held_labels: Any) -> dict[str, Tensor | None]:
-        """Return the classes that the loss uses, as indices."""
-        if self.supervised not in (True, False):
-            raise ValueError(f"supervised must be True or False, got {self.supervised!r}")
-        known: dict[str, Tensor | None] = {"y": None, "validation_labels": None}
-        needed = {"y": (y, count)} if self.supervised else {}
-        if self.supervised and held is not None:
-            needed["validation_labels"] = held_labels, len(as_data_set(held, "validation_clouds"))
-        for name, (labels, size) in needed.items():
-            if labels is None:
-                raise ValueError(f"{name} must be the clouds' labels if supervised, got None")
-            names, classes = np.unique(as_labels(labels, name, size), return_inverse=True)
-            if name == "y" and len(names) < 2:
-                raise ValueError(f"y must hold two classes or more, got only {names.tolist()}")
-            known[name] = torch.from_numpy(classes)
-        return known
-
-
-def _synchronize(objective: Contrast, enabled: bool) -> None:
-    for module in objective.modules():
-        if isinstance(module, ContrastiveLoss | SharedMLPEncoder):
-            module.synchronize = enabled

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._validation import as_cloud, as_shaped
 from pointcloud_manifold.learning._networks import Blueprint
-from pointcloud_manifold.learning._parameters import from_json, to_json
+from pointcloud_manifold.learning._parameters import parameters_as_json, parameters_from_json
 from pointcloud_manifold.learning._tensor_file import under
 from pointcloud_manifold.learning._units import DecoderInUnits, EncoderInUnits, Units
 
@@ -42,6 +42,13 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         parameters = self.get_params(deep=False)
         networks = copy.deepcopy({part: parameters[part] for part in ("encoder", "decoder")})
         return super().__sklearn_clone__().set_params(**networks)
+
+    def __dir__(self) -> list[str]:
+        """Leave out `latent_space_` until it is built: a notebook reads all that is listed."""
+        names = set(object.__dir__(self))
+        if getattr(self, "_latent_space", None) is None:
+            names.discard("latent_space_")
+        return [name for name in names if hasattr(self, name)]
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out `latent_space_`, so that unpickling does not import geomstats."""
@@ -73,7 +80,7 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         """Return the header and the tensors of a file."""
         check_is_fitted(self)
         header = {
-            "parameters": {name: to_json(x, name) for name, x in self.get_params(False).items()},
+            "parameters": parameters_as_json(self),
             "blueprint": self._blueprint._asdict(),
             "bandwidth": self.bandwidth_,
             "n_points": self.n_points_,
@@ -92,8 +99,7 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         cls, header: dict[str, Any], tensors: dict[str, Tensor], modules: Mapping[str, Any]
     ) -> Self:
         """Undo :meth:`_contents`, given the user's own `modules` again."""
-        saved = header["parameters"].items()
-        model = cls(**{name: from_json(x, name, modules.get(name)) for name, x in saved})
+        model = cls(**parameters_from_json(header["parameters"], modules))
         blueprint = cls._BLUEPRINT(**header["blueprint"])
         encoder, decoder = blueprint.restore(modules, tensors)
         units, curves = Units(**under("units/", tensors)), under("curve/", tensors)
@@ -113,12 +119,12 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
     def _encode(self, clouds: Tensor | ArrayLike) -> np.ndarray:
         data = self._as_in_fit(clouds)
-        return self.encoder_.in_chunks(data, 2, data.shape[-2])
+        return self.encoder_.in_chunks(data, data.shape[-2])
 
     def _decode(self, codes: Tensor | ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         data = as_shaped(codes, "codes", (self.latent_dim_,))
-        return self.decoder_.in_chunks(data, 1, self.n_points_)
+        return self.decoder_.in_chunks(data, self.n_points_)
 
     def _pulled_back_space(self) -> "LatentSpace":
         check_is_fitted(self)

@@ -1,20 +1,45 @@
-"""Wasserstein barycenters between codes, and the noise of decoded surfaces."""
+"""Paths between the codes of a Wasserstein embedding."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
-from pointcloud_manifold._validation import as_cloud, check_count, flatten_batches
+from pointcloud_manifold._validation import as_shaped, as_tensor, check_choice, flatten_batches
 from pointcloud_manifold.fisher._matching import match_rows
-from pointcloud_manifold.ops.graph import knn_graph
-
-#: Neighbours that `surface_noise` gathers at once.
-_NEIGHBORS_AT_ONCE = 2**20
-_MAX_NEIGHBORS = 1024
+from pointcloud_manifold.nn import ContrastiveLoss
 
 
-def barycentric_path(a: np.ndarray, b: np.ndarray, times: np.ndarray) -> np.ndarray:
+def code_path(
+    start: Any,
+    end: Any,
+    times: Any,
+    method: str,
+    latent_dim: int,
+    ground_dim: int,
+    metric: Callable[[], Any],
+) -> np.ndarray:
+    """Return the codes ``(..., T, latent_dim)``; `metric` gives that of the latent space."""
+    check_choice(method, "method", ("straight", "barycentric", "fisher"))
+    ends = {"start": start, "end": end}
+    shaped = {name: (as_shaped(x, name, (latent_dim,)), 1) for name, x in ends.items()}
+    batch, codes = flatten_batches(**shaped)
+    a, b = (x.detach().cpu().numpy() for x in codes)
+    t = as_tensor(times, "times").detach().cpu().numpy().astype(a.dtype)
+    if t.ndim != 1 or ((t < 0) | (t > 1)).any():
+        raise ValueError(f"times must be a list of numbers from 0 to 1, got {t!r:.80}")
+    path = (1 - t[:, None]) * a[:, None] + t[:, None] * b[:, None]
+    if method == "barycentric":
+        ContrastiveLoss(ground_dim=ground_dim).check_length(a.shape[1], "latent_dim")
+        for row, *pair in zip(path, a, b, strict=True):
+            x, y = (code.reshape(-1, ground_dim) for code in pair)
+            row[:] = _barycentric_path(x, y, t).reshape(row.shape)
+    if method == "fisher" and path.size:
+        path[:] = np.asarray(metric().geodesic(a, end_point=b)(t))
+    return path.reshape(*batch, *path.shape[1:])
+
+
+def _barycentric_path(a: np.ndarray, b: np.ndarray, times: np.ndarray) -> np.ndarray:
     """Return the W2 barycenters ``(T, n, D)`` of the atoms `a` and `b`, both ``(n, D)``.
 
     A barycenter is a set, and a decoder reads its atoms in order. So each comes in the order that
@@ -28,45 +53,3 @@ def barycentric_path(a: np.ndarray, b: np.ndarray, times: np.ndarray) -> np.ndar
         rows, places = match_rows(barycenter, (1 - t) * a + t * b, frame)
         atoms[places] = barycenter[rows]
     return path
-
-
-def surface_noise(clouds: Any, k: int = 16) -> np.ndarray:
-    r"""Return how far the points of each cloud scatter about their local tangent planes.
-
-    .. math:: \frac1n \sum_i \sqrt{\frac{1}{k - D} \sum_{j \in N(i)} r_{ij}^2},
-
-    where :math:`r_{ij}` is the distance of point j from the hyperplane that best fits the k points
-    :math:`N(i)` nearest to point i. On a flat surface with Gaussian noise that is small beside the
-    points' spacing, it estimates the noise's standard deviation. Curvature, edges and thin parts
-    add to it, so compare only clouds of equal size and number of points.
-
-    Parameters
-    ----------
-    clouds : array-like, shape (..., n, D)
-    k : int, default=16
-        Above D, and at most n and 1,024. A point is its own first neighbour.
-
-    Returns
-    -------
-    ndarray of float64, shape (...)
-        In units of length.
-
-    Examples
-    --------
-    >>> round(float(surface_noise([[0, 1], [0, -1], [9, 1], [9, -1]], k=4)) ** 2, 6)
-    2.0
-    """
-    batch, (flat,) = flatten_batches(clouds=(as_cloud(clouds, "clouds").detach().cpu(), 2))
-    n_points, dim = flat.shape[1:]
-    if check_count(k, "k", minimum=dim + 1) > min(n_points, _MAX_NEIGHBORS):
-        raise ValueError(
-            f"k must be at most the clouds' {n_points} points and {_MAX_NEIGHBORS:,}, got {k}"
-        )
-    noise = np.zeros(len(flat))
-    for index, cloud in enumerate(flat):
-        cloud = cloud.double()
-        for rows in knn_graph(cloud[None], k)[0].split(_NEIGHBORS_AT_ONCE // k):
-            near = cloud[rows] - cloud[rows[:, :1]]
-            residuals = torch.linalg.svdvals(near - near.mean(1, keepdim=True))[:, -1]
-            noise[index] += float(residuals.sum())
-    return noise.reshape(batch) / (n_points * (k - dim) ** 0.5)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pointcloud_manifold.ops.gaps import matched_gaps
 from pointcloud_manifold.ops.nearest import nearest_both_ways
 
 
@@ -22,11 +23,5 @@ def reconstruction_loss(decoded: Tensor, clouds: Tensor, evenness: float) -> Ten
     served = clouds.new_zeros(decoded.shape[:2])
     served.scatter_add_(1, to_decoded, torch.ones_like(clouds[..., 0]))
     weights = 1 + evenness * (served.gather(1, to_decoded) - 1)
-    stray = _squared_gaps(decoded, clouds, to_clouds)
-    missed = _squared_gaps(clouds, decoded, to_decoded)
+    stray, missed = ((x * x).sum(2) for x in matched_gaps(decoded, clouds, to_clouds, to_decoded))
     return stray.mean() + (weights * missed).mean()
-
-
-def _squared_gaps(queries: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
-    gaps = queries - targets.gather(1, rows.unsqueeze(-1).expand_as(queries))
-    return (gaps * gaps).sum(dim=-1)

@@ -11,6 +11,7 @@ from pointcloud_manifold._validation import as_cloud
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.learning._chamfer_bounds import ChamferBounds
 from pointcloud_manifold.learning._labelled import as_labels, positions
+from pointcloud_manifold.nn._magnitude import safe_unit
 
 _CLOUDS_AT_ONCE = 256
 #: The fewest and the most candidates whose distances are measured in one call.
@@ -57,7 +58,8 @@ def class_distances(clouds: Any, train_clouds: Any, train_labels: Any) -> np.nda
     >>> class_distances([[1.0]], [[[0.0]], [[3.0]], [[5.0]]], ["a", "b", "b"]).tolist()
     [2.0, 8.0]
     """
-    return _Labelled(train_clouds, train_labels).search(clouds, "clouds", every_class=True)
+    train = _Labelled(train_clouds, train_labels)
+    return train.search(clouds, "clouds", every_class=True) * train.unit * train.unit
 
 
 def nearest_class(clouds: Any, train_clouds: Any, train_labels: Any) -> np.ndarray:
@@ -121,7 +123,7 @@ def class_retention(
 
 
 class _Labelled:
-    """Training clouds with their classes."""
+    """Training clouds with their classes. Lengths are measured in `unit`."""
 
     def __init__(self, clouds: Any, labels: Any) -> None:
         self.clouds = as_cloud(clouds, "train_clouds").detach()
@@ -131,6 +133,12 @@ class _Labelled:
             )
         labels = as_labels(labels, "train_labels", len(self.clouds))
         self.names, self.classes = np.unique(labels, return_inverse=True)
+        sizes = self.clouds.amax((1, 2)).maximum(-self.clouds.amin((1, 2)))
+        self.unit = safe_unit(float(sizes.median()))
+        self.clouds = self._in_unit(self.clouds)
+
+    def _in_unit(self, clouds: Tensor) -> Tensor:
+        return clouds if self.unit == 1 else clouds / self.unit
 
     def search(self, clouds: Any, name: str, every_class: bool = False) -> np.ndarray:
         """Return distances ``(..., n_classes)``: exact, or just with the right class least."""
@@ -140,11 +148,18 @@ class _Labelled:
                 f"{name} must have the {self.clouds.shape[-1]} coordinates of train_clouds, "
                 f"got {clouds.shape[-1]}"
             )
-        flat, bound = clouds.reshape(-1, *clouds.shape[-2:]), ChamferBounds(self.clouds)
+        flat, bound = (
+            self._in_unit(clouds).reshape(-1, *clouds.shape[-2:]),
+            ChamferBounds(self.clouds),
+        )
         distances = np.full((len(flat), len(self.names)), np.inf)
         for start in range(0, len(flat), _CLOUDS_AT_ONCE):
             for row, bounds in enumerate(bound(flat[start : start + _CLOUDS_AT_ONCE]), start):
                 self._narrow(flat[row], bounds.cpu().numpy(), distances[row], every_class)
+        if np.isinf(distances.min(1)).any():
+            raise ValueError(
+                f"{name} must be in the units of train_clouds, got distances whose squares overflow"
+            )
         return distances.reshape(*clouds.shape[:-2], len(self.names))
 
     def _narrow(

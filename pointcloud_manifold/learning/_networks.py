@@ -1,13 +1,14 @@
 """Build an estimator's networks, for training or for saved weights."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_choice, check_count
+from pointcloud_manifold.learning._objective import seeded_torch
 from pointcloud_manifold.learning._tensor_file import under
 from pointcloud_manifold.nn import ARCHITECTURES, MLPDecoder, PointNetEncoder, make_networks
 from pointcloud_manifold.nn._layers import check_widths
@@ -70,25 +71,22 @@ class Blueprint(NamedTuple):
         """Return the networks with the `tensors` named "encoder/..." and "decoder/..."."""
         states = {part: under(f"{part}/", tensors) for part in ("encoder", "decoder")}
         for part in states:
-            if isinstance(modules[part], nn.Module) != (part in self.own):
-                expected = "your own module" if part in self.own else "None, as it was not your own"
-                raise ValueError(f"{part} must be {expected}, got {modules[part]!r}")
-        dtypes = {x.dtype for state in states.values() for x in state.values()}
-        dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+            check_given_again(modules[part], part, part in self.own)
+        dtype = saved_dtype(x for state in states.values() for x in state.values())
         networks = self.build(modules, dtype, torch.Generator())
         for (part, state), network in zip(states.items(), networks, strict=True):
-            try:
-                network.load_state_dict(state)
-            except RuntimeError as error:
-                raise ValueError(f"{part} does not fit the saved weights: {error}") from error
+            load_weights(network, part, state)
         return networks
 
     @torch.no_grad()
-    def try_out(self, encoder: nn.Module, decoder: nn.Module, clouds: Tensor) -> int:
-        """Check the networks' output on a few `clouds`, and return a decoded cloud's size."""
-        # The last batch of validation or of transform may be one cloud, which squeeze() spoils.
-        size = self._try_batch(encoder, decoder, clouds.clone())
-        self._try_batch(encoder, decoder, clouds[:1])
+    def try_out(self, encoder: nn.Module, decoder: nn.Module, clouds: Tensor, seed: int) -> int:
+        """Check a user's networks on a few of `clouds`, and return a decoded cloud's size."""
+        if not self.own:
+            return self.n_points
+        with seeded_torch(seed, clouds.device):  # Lazy layers draw their weights here.
+            size = self._try_batch(encoder, decoder, clouds[:2].clone())
+            # The last batch of validation or of transform may be one cloud, which squeeze() spoils.
+            self._try_batch(encoder, decoder, clouds[:1].clone())
         return size
 
     def _try_batch(self, encoder: nn.Module, decoder: nn.Module, clouds: Tensor) -> int:
@@ -117,6 +115,26 @@ def own_parts(parameters: Mapping[str, Any]) -> list[str]:
         if not isinstance(parameters[part], nn.Module):
             raise ValueError(f"{part} must be None or a torch module, got {parameters[part]!r}")
     return own
+
+
+def check_given_again(module: Any, name: str, own: bool) -> None:
+    """Refuse a load that lacks a module that was the user's `own`, or has one that was not."""
+    if isinstance(module, nn.Module) != own:
+        expected = "your own module" if own else "None, as it was not your own"
+        raise ValueError(f"{name} must be {expected}, got {module!r}")
+
+
+def saved_dtype(weights: Iterable[Tensor]) -> torch.dtype:
+    """Return the precision of the networks that had these `weights`."""
+    return torch.float64 if any(x.dtype == torch.float64 for x in weights) else torch.float32
+
+
+def load_weights(network: nn.Module, name: str, state: Mapping[str, Tensor]) -> None:
+    """Give `network` its saved `state`."""
+    try:
+        network.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(f"{name} does not fit the saved weights: {error}") from error
 
 
 def _called(network: nn.Module, rows: Tensor, failure: str) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pointcloud_manifold.learning._devices import Team
+from pointcloud_manifold.learning._team import Team
 
 
 class Step:
@@ -60,7 +60,18 @@ class Step:
 
 
 class Objective(nn.Module):
-    """The networks under training, and their loss."""
+    """The networks under training, and their loss.
+
+    Attributes
+    ----------
+    settled : dict of float
+        Settings that may have been left to a default. A checkpoint keeps them, so a resumed run
+        goes on with its own, whatever the default has become.
+    """
+
+    def __init__(self, **settled: float) -> None:
+        super().__init__()
+        self.settled = settled
 
     def forward(self, clouds: Tensor, step: Step) -> Tensor:
         """Return this rank's loss, given the whole batch. A term "loss" must be recorded."""

@@ -1,8 +1,9 @@
 """Adam in a chosen precision, with a state that is all tensors and JSON."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from pointcloud_manifold.learning._objective import Objective
 from pointcloud_manifold.learning._plan import Plan
 from pointcloud_manifold.learning._tensor_file import under
 
@@ -10,7 +11,7 @@ from pointcloud_manifold.learning._tensor_file import under
 class Optimization:
     """Update the weights of `module`, which is on `device`."""
 
-    def __init__(self, module: nn.Module, plan: Plan, device: torch.device) -> None:
+    def __init__(self, module: Objective, plan: Plan, device: torch.device) -> None:
         self.module, self._device, self._autocast_dtype = module, device, plan.autocast_dtype
         self.weights = {name: x for name, x in module.named_parameters() if x.requires_grad}
         if not self.weights:

@@ -20,12 +20,24 @@ def keep_arguments(estimator: Any, arguments: Mapping[str, Any]) -> None:
     vars(estimator).update({name: x for name, x in arguments.items() if name != "self"})
 
 
+def parameters_as_json(estimator: Any) -> dict[str, Any]:
+    """Return :func:`to_json` of each of the estimator's parameters."""
+    return {name: to_json(x, name) for name, x in estimator.get_params(deep=False).items()}
+
+
+def parameters_from_json(saved: Mapping[str, Any], modules: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo :func:`parameters_as_json`, given the user's own `modules` again."""
+    return {name: from_json(x, name, modules.get(name)) for name, x in saved.items()}
+
+
 def to_json(value: Any, name: str) -> Any:
     """Return the parameter `name` as plain values. A user's module leaves only its class name."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
     if isinstance(value, list | range):
         return [to_json(item, name) for item in value]
     if isinstance(value, tuple):
@@ -33,7 +45,7 @@ def to_json(value: Any, name: str) -> Any:
     if isinstance(value, Mapping):
         return {"dict": {key: to_json(item, name) for key, item in value.items()}}
     if isinstance(value, np.ndarray):
-        return {"array": [value.tolist(), value.dtype.str]}
+        return {"array": [to_json(value.tolist(), name), value.dtype.str]}
     if isinstance(value, os.PathLike):
         return {"path": os.fspath(value)}
     if isinstance(value, np.random.Generator):
@@ -57,7 +69,9 @@ def from_json(value: Any, name: str, module: nn.Module | None = None) -> Any:
         case {"dict": items}:
             return {key: from_json(item, name) for key, item in items.items()}
         case {"array": [items, dtype]}:
-            return np.array(items, dtype)
+            return np.array(from_json(items, name), dtype)
+        case {"bytes": digits}:
+            return bytes.fromhex(digits)
         case {"path": text}:
             return pathlib.Path(text)
         case {"generator": state}:

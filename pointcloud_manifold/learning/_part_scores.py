@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from pointcloud_manifold.learning._labelled import as_labels
+from pointcloud_manifold.learning._labelled import as_label_array, as_labels
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ def _linked(parts: np.ndarray) -> np.ndarray:
 
 def as_parts(value: Any, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
     """Return `value` as a label for each point of each cloud."""
-    found = tuple(np.shape(value))
+    value = as_label_array(value, name)
+    found = value.shape
     if len(found) != 2 or 0 in found or shape not in (None, found):
         raise ValueError(
             f"{name} must have shape {shape or '(N, n)'}, a label for each point, got {found}"

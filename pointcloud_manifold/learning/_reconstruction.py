@@ -42,10 +42,10 @@ class LossSettings:
         self._weight = None if weight is None else check_not_negative(weight, "regularizer_weight")
         self._unit = check_choice(parameters["weight_unit"], "weight_unit", ("spread", "bandwidth"))
         self._name = parameters["regularizer"]
-        self.regularizer(1.0, 1)
+        self.regularizer(1.0, 1, 1)
 
-    def regularizer(self, bandwidth: float, n_ranks: int) -> tuple[Any, float | None]:
-        """Return the regularizer and the weight, if given, at a standardized `bandwidth`."""
+    def regularizer(self, bandwidth: float, latent_dim: int, n_ranks: int) -> tuple[Any, float]:
+        """Return the regularizer and its weight at a standardized `bandwidth`."""
         if self._name is None:
             return None, 0.0
         name = check_choice(self._name, "regularizer, unless None,", _REGULARIZERS)
@@ -55,7 +55,7 @@ class LossSettings:
         if self._weight is None:
             if not regularizer.scale_free:
                 raise ValueError("regularizer_weight must be a number if not scale_free, got None")
-            return regularizer, None
+            return regularizer, regularizer.default_weight(latent_dim)
         # The Chamfer distance is a squared length. Of the penalties only one has a unit at all.
         degree = 4 if name == "euclidean" and not regularizer.scale_free else 0
         unit = bandwidth if self._unit == "bandwidth" else 1
@@ -67,17 +67,18 @@ class Reconstruction(Objective):
 
     def __init__(
         self,
-        encoder: nn.Module,
-        decoder: nn.Module,
+        networks: tuple[nn.Module, nn.Module],
         settings: LossSettings,
         scale: float,
         bandwidth: float,
+        latent_dim: int,
         n_ranks: int,
     ) -> None:
-        super().__init__()
-        self.encoder, self.decoder, self.scale = encoder, decoder, scale
+        regularizer, weight = settings.regularizer(bandwidth / scale, latent_dim, n_ranks)
+        super().__init__(regularizer_weight=weight)
+        self.encoder, self.decoder = networks
+        self.regularizer, self.scale = regularizer, scale
         self.evenness, self.augmentation = settings.evenness, copy.deepcopy(settings.augmentation)
-        self.regularizer, self.weight = settings.regularizer(bandwidth / scale, n_ranks)
 
     def forward(self, clouds: Tensor, step: Step) -> Tensor:
         """Return the loss of one batch."""
@@ -92,7 +93,7 @@ class Reconstruction(Objective):
         codes = self.encoder(step.team.share(given).clone())
         loss = self._error(codes, step.team.share(clouds), fading * self.evenness)
         loss = step.record("loss", loss)
-        if self.regularizer is None:
+        if self.regularizer is None or not self.training:
             return loss
         try:
             penalty = self.regularizer(self.decoder, codes, random_state=step.rng)
@@ -102,9 +103,7 @@ class Reconstruction(Objective):
             # It took these networks before, so their values have run away.
             raise FloatingPointError(f"the regularizer failed ({error})") from error
         step.record("distortion", self.regularizer.distortion)
-        if self.weight is None:
-            return loss + self.regularizer.default_weight(codes.shape[1]) * penalty
-        return loss + self.weight * penalty
+        return loss + self.settled["regularizer_weight"] * penalty
 
     def validate(self, clouds: Tensor, rows: Tensor) -> Tensor:
         """Return the mean Chamfer distance."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from pointcloud_manifold._validation import as_cloud, as_generator
+from pointcloud_manifold._validation import as_generator
 from pointcloud_manifold.learning._checkpoint import (
     Checkpoint,
     State,
@@ -21,36 +21,16 @@ from pointcloud_manifold.learning._checkpoint import (
     digest,
     identify,
 )
-from pointcloud_manifold.learning._devices import Team, launched
+from pointcloud_manifold.learning._data_set import as_data_set
 from pointcloud_manifold.learning._objective import Objective, Step, seeded_torch
 from pointcloud_manifold.learning._optimization import Optimization
 from pointcloud_manifold.learning._plan import Plan
+from pointcloud_manifold.learning._team import Team, launched
 from pointcloud_manifold.learning._tensor_file import copied, under
+from pointcloud_manifold.learning._units import Units
 
-
-def as_data_set(value: Any, name: str) -> Tensor:
-    """Return `value` as one or more clouds ``(N, n, D)`` on the CPU."""
-    clouds = as_cloud(value, name).detach().cpu()
-    if clouds.ndim != 3 or len(clouds) == 0:
-        raise ValueError(
-            f"{name} must have shape (n_clouds, n_points, D) with at least one cloud, "
-            f"got {tuple(clouds.shape)}"
-        )
-    return clouds
-
-
-def check_up_axis(clouds: Any, augmentation: Any) -> None:
-    """Refuse to turn a set about another axis than the one that it knows to point up."""
-    known = getattr(clouds, "up_axis", None)
-    if (
-        augmentation is not None
-        and augmentation.rotate
-        and known not in (None, augmentation.up_axis)
-    ):
-        raise ValueError(
-            f"augmentation turns about axis {augmentation.up_axis}, but the clouds' up_axis is "
-            f"{known}: pass augmentation=pcm.nn.Augmentation(up_axis={known})"
-        )
+#: A run has diverged if it ends at this many times its first loss, which is of order one.
+_RUNAWAY = 1e6
 
 
 @contextlib.contextmanager
@@ -144,6 +124,12 @@ class Run:
         self._curves: dict[str, list[float]] = collections.defaultdict(list)
         self._start, self._saved_step, self._done = "", 0, 0
 
+    def standardized(self) -> tuple[Units, Tensor, Tensor | None]:
+        """Return the units of the training clouds, and in them `clouds` and `held`."""
+        units, dtype = Units.of(self.clouds), self.plan.dtype
+        held = None if self.held is None else units.remove(self.held, dtype)
+        return units, units.remove(self.clouds, dtype), held
+
     def split(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return the `labels` of the clouds to train on, and of a held-out fraction, if any."""
         return labels[self._rows[: len(self.clouds)]], labels[self._rows[len(self.clouds) :]]
@@ -191,9 +177,7 @@ class Run:
                 due = index > first and index % plan.checkpoint_every == 0
                 state = self._state(optimization) if due else None
                 step = Step(index, n_steps, rows, self.seed, team)
-                with contextlib.ExitStack() as stack:
-                    if plan.has_users_modules:
-                        stack.enter_context(seeded_torch(step.own_seed(), team.device))
+                with self._own_draws(step):
                     with optimization.autocast():
                         loss = model(clouds[rows].to(team.device, non_blocking=True), step)
                     # Only now are the weights before this step known to give a finite loss.
@@ -210,7 +194,24 @@ class Run:
                 bar.update()
         if first < n_steps:
             _check_weights(optimization)
+            self._check_result(objective, clouds, Step(n_steps, n_steps, rows, self.seed, team))
             self._save(self._state(optimization))
+
+    @torch.no_grad()
+    def _check_result(self, objective: Objective, clouds: Tensor, step: Step) -> None:
+        """Try the model as users will get it, since no later step will show what the last did."""
+        self.team.copy_buffers(objective)
+        with self._own_draws(step):
+            objective.eval()(clouds[step.rows].to(self.team.device), step)
+        first, last = self._curves["loss"][0], step.terms["loss"]
+        if last > _RUNAWAY * max(first, 1):
+            raise FloatingPointError(f"the loss rose from {first:.3g} to {last:.3g}")
+
+    def _own_draws(self, step: Step) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which a user's modules draw from the run's seed."""
+        if self.plan.has_users_modules:
+            return seeded_torch(step.own_seed(), self.team.device)
+        return contextlib.nullcontext()
 
     @torch.no_grad()
     def _validate(self, objective: Objective, clouds: Tensor) -> float:
@@ -241,6 +242,9 @@ class Run:
         except RuntimeError as error:
             raise self._checkpoint.refusal(f"its weights do not fit ({error})") from error
         optimization.scaler.load_state_dict(state.scaler)
+        optimization.module.settled |= {
+            k: float(x) for k, x in under("settled/", state.tensors).items()
+        }
         self._curves |= {name: x.tolist() for name, x in under("curve/", state.tensors).items()}
         self._start, self._saved_step = state.start, state.step
 
@@ -250,10 +254,12 @@ class Run:
         _check_weights(optimization)
         tensors = {}
         if self.team.rank == 0:
-            curves = {
-                f"curve/{name}": torch.from_numpy(np.array(x)) for name, x in self._curves.items()
-            }
-            tensors = copied(optimization.tensors()) | curves
+            tensors = copied(optimization.tensors())
+            for kind, values in {
+                "curve": self._curves,
+                "settled": optimization.module.settled,
+            }.items():
+                tensors |= {f"{kind}/{k}": torch.from_numpy(np.array(x)) for k, x in values.items()}
         return State(self.seed, self._start, self._done, optimization.scaler.state_dict(), tensors)
 
     def _save(self, state: State | None) -> None:

@@ -11,17 +11,26 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from pointcloud_manifold._validation import RandomState
+from pointcloud_manifold._validation import PathLike, RandomState
+from pointcloud_manifold.learning._data_set import as_data_set
 from pointcloud_manifold.learning._labelled import positions
+from pointcloud_manifold.learning._networks import check_given_again, load_weights, saved_dtype
 from pointcloud_manifold.learning._objective import Objective, Step
-from pointcloud_manifold.learning._parameters import keep_arguments
+from pointcloud_manifold.learning._parameters import (
+    from_json,
+    keep_arguments,
+    parameters_as_json,
+    parameters_from_json,
+    to_json,
+)
 from pointcloud_manifold.learning._part_scores import as_categories, as_parts, part_iou
 from pointcloud_manifold.learning._plan import DEFAULT_STEPS, Plan
-from pointcloud_manifold.learning._run import as_data_set, start_run
-from pointcloud_manifold.learning._tensor_file import PathLike
-from pointcloud_manifold.learning._units import EncoderInUnits
-from pointcloud_manifold.nn import SegmentationHead
+from pointcloud_manifold.learning._run import start_run
+from pointcloud_manifold.learning._tensor_file import Format, under
+from pointcloud_manifold.learning._units import EncoderInUnits, Units, check_output
+from pointcloud_manifold.nn import SegmentationHead, SharedMLPEncoder
 
+_FORMAT = Format("saved PartSegmenter", 1)
 #: More parts than this are taken to be something else, such as the points' indices.
 MAX_PARTS = 4096
 #: The settings of a run that this estimator does not offer.
@@ -120,10 +129,8 @@ class PartSegmenter(BaseEstimator):
             sizes = n_features, len(classes)
             head = SegmentationHead(*sizes, widths=self.widths, generator=run.generator)
             curves = run.train(_Segmentation(encoder, head, known), data, None)
-        self.encoder_, self.head_, self.classes_ = encoder, head, classes
-        self._categories, self._allowed = names[: 0 if categories is None else None], allowed
-        self.loss_curve_ = curves["loss"]
-        return self
+        names = names[: 0 if categories is None else None]
+        return self._adopt(encoder, head, classes, names, allowed, curves["loss"])
 
     def predict(self, clouds: Tensor | ArrayLike, categories: Any = None) -> np.ndarray:
         """Return the part of each point.
@@ -153,7 +160,8 @@ class PartSegmenter(BaseEstimator):
         with torch.no_grad():
             for index, cloud in enumerate(data):
                 scores = self.head_(self.encoder_.point_features(cloud[None]).float())[0]
-                found[index] = np.where(allowed[index], scores.numpy(), -np.inf).argmax(1)
+                scores = check_output(scores, "clouds").numpy()
+                found[index] = np.where(allowed[index], scores, -np.inf).argmax(1)
         return self.classes_[found]
 
     def score(self, clouds: Tensor | ArrayLike, parts: Any, categories: Any = None) -> float:
@@ -169,6 +177,81 @@ class PartSegmenter(BaseEstimator):
         float
         """
         return part_iou(parts, self.predict(clouds, categories), categories).instance_iou
+
+    def save(self, path: PathLike) -> None:
+        """Write the fitted model and its encoder to one safetensors file, atomically.
+
+        Parameters
+        ----------
+        path : str or path
+        """
+        check_is_fitted(self)
+        network = self.encoder_.network
+        header = {
+            "parameters": parameters_as_json(self),
+            "encoder": network.sizes if type(network) is SharedMLPEncoder else None,
+            "head": self.head_.sizes,
+            "classes": to_json(self.classes_, "parts"),
+            "categories": to_json(self._categories, "categories"),
+        }
+        tensors = {
+            "allowed": torch.tensor(self._allowed),
+            "curve/loss": torch.tensor(self.loss_curve_),
+        }
+        for name, module in {
+            "units": self.encoder_.units,
+            "encoder": network,
+            "head": self.head_,
+        }.items():
+            tensors |= module.state_dict(prefix=f"{name}/")
+        _FORMAT.write(path, header, tensors)
+
+    @classmethod
+    def load(cls, path: PathLike, *, encoder: nn.Module | None = None) -> Self:
+        """Return the model that :meth:`save` wrote. Nothing is unpickled.
+
+        Parameters
+        ----------
+        path : str or path
+        encoder : torch.nn.Module, optional
+            If the embedding had an encoder of your own class: one built the same way. A copy gets
+            the saved weights.
+
+        Returns
+        -------
+        PartSegmenter
+        """
+        with _FORMAT.reading(path) as (header, tensors):
+            check_given_again(encoder, "encoder", own=header["encoder"] is None)
+            state, unused = under("encoder/", tensors), torch.Generator()
+            if encoder is None:
+                encoder = SharedMLPEncoder(**header["encoder"], generator=unused)
+            network = copy.deepcopy(encoder).to("cpu", saved_dtype(state.values()))
+            head = SegmentationHead(**header["head"], generator=unused).eval()
+            load_weights(network, "encoder", state)
+            load_weights(head, "the head", under("head/", tensors))
+            whole = EncoderInUnits(network, Units(**under("units/", tensors)))
+            whole.requires_grad_(False).eval()
+            parameters = parameters_from_json(
+                header["parameters"], {"encoder": copy.deepcopy(whole)}
+            )
+            classes, categories = (from_json(header[x], x) for x in ("classes", "categories"))
+            allowed, curve = tensors["allowed"].numpy(), tensors["curve/loss"].numpy()
+            return cls(**parameters)._adopt(whole, head, classes, categories, allowed, curve)
+
+    def _adopt(
+        self,
+        encoder: EncoderInUnits,
+        head: SegmentationHead,
+        classes: np.ndarray,
+        categories: np.ndarray,
+        allowed: np.ndarray,
+        loss_curve: np.ndarray,
+    ) -> Self:
+        """Set the fitted attributes; `allowed` says which classes each category has."""
+        self.encoder_, self.head_, self.classes_ = encoder, head, classes
+        self._categories, self._allowed, self.loss_curve_ = categories, allowed, loss_curve
+        return self
 
 
 def _as_input(clouds: Tensor | ArrayLike, encoder: EncoderInUnits) -> Tensor:

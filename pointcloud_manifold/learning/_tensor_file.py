@@ -6,7 +6,7 @@ import os
 import pathlib
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._atomic import replacing
-
-PathLike: TypeAlias = str | os.PathLike[str]
+from pointcloud_manifold._validation import PathLike
 
 _KEY = "pointcloud_manifold"
 

@@ -8,13 +8,17 @@ import numpy as np
 from sklearn.metrics import recall_score
 
 from pointcloud_manifold._validation import RandomState, as_generator, check_choice, check_positive
-from pointcloud_manifold.learning._labelled import as_codes, as_labels, positions, spread
+from pointcloud_manifold.learning._labelled import (
+    as_codes,
+    as_labels,
+    as_training_codes,
+    positions,
+    spread,
+)
 from pointcloud_manifold.learning._svm import fit_svm, predict_svm
 
 #: The values of C that each protocol chooses from.
 COSTS = {"rescaled": tuple(4.0**k for k in range(-1, 7)), "paper": (1.0,)}
-#: The solver holds a few matrices of the codes' length squared: 2 GiB each at this limit.
-MAX_DIM = 16384
 _N_FOLDS = 5
 #: Folds are held out in turn until this many codes have been, or all folds.
 _ENOUGH_HELD_OUT = 1500
@@ -104,9 +108,7 @@ def svm_transfer(
     1.0
     """
     costs, share = check_costs(protocol, C), check_share(label_share, "label_share")
-    train = as_codes(train_codes, "train_codes")
-    if train.shape[1] > MAX_DIM:
-        raise ValueError(f"train_codes must have dim <= {MAX_DIM:,}, got shape {train.shape}")
+    train = as_training_codes(train_codes)
     test = as_codes(test_codes, "test_codes", train.shape[1])
     names, classes, truth = index_classes(train_labels, len(train), test_labels, len(test))
     rng = as_generator(random_state)

@@ -23,6 +23,8 @@ from pointcloud_manifold.ops import dispatch
 
 #: The metrics, with their default temperatures. Sorting brings atoms close, so SW2 is small.
 TEMPERATURES = {"sw2": 0.01, "l2": 0.1, "cosine": 0.1}
+#: The loss holds a few matrices over all pairs of codes: 16 GiB each at this limit.
+_MAX_CLOUDS = 2**15
 
 
 class ContrastiveLoss(nn.Module):
@@ -108,7 +110,7 @@ class ContrastiveLoss(nn.Module):
         Parameters
         ----------
         first, second : Tensor, shape (B, dim)
-            The codes of two views of the same B clouds.
+            The codes of two views of the same B clouds, up to 32,768 of them.
         labels : Tensor of integers, shape (B,), optional
         random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
             For this call, in place of the module's own stream.
@@ -117,9 +119,31 @@ class ContrastiveLoss(nn.Module):
         -------
         Tensor, shape ()
         """
+        loss = self.unchecked(first, second, labels, random_state)
+        if not loss.isfinite():  # All ranks have the same loss, and so raise together.
+            size = as_real(first, "first").abs().maximum(as_real(second, "second").abs()).max()
+            raise ValueError(
+                "first and second must be finite, as must their squares over the temperature, got "
+                f"entries up to {size.item():.3g}"
+            )
+        return loss
+
+    def unchecked(
+        self,
+        first: Tensor,
+        second: Tensor,
+        labels: Tensor | None = None,
+        random_state: RandomState = None,
+    ) -> Tensor:
+        """Return the loss of :meth:`forward` even if it is NaN, without waiting for the device."""
         pairs = self._as_pairs(first, second)
         rng = self._rng if random_state is None else as_generator(random_state)
         ranks = Ranks(pairs, int(rng.integers(2**62)), self.synchronize and self.training)
+        if ranks.size > _MAX_CLOUDS:
+            raise ValueError(
+                f"first and second must hold the codes of at most {_MAX_CLOUDS:,} clouds, as all "
+                f"pairs are compared, got {ranks.size:,}"
+            )
         if labels is None:
             groups = torch.arange(ranks.size, device=pairs.device)
         else:
@@ -151,6 +175,10 @@ class ContrastiveLoss(nn.Module):
                 "first and second must be codes of one shape (B, dim) and not be empty, got "
                 f"{tuple(first.shape)} and {tuple(second.shape)}"
             )
+        if first.device != second.device:
+            raise ValueError(
+                f"expected one device, got first on {first.device}, second on {second.device}"
+            )
         self.check_length(first.shape[1], "the codes' length")
         return torch.stack([first, second], dim=1)
 
@@ -160,7 +188,8 @@ def code_features(codes: Tensor, metric: str, directions: Tensor | None) -> Tens
     if metric == "l2":
         return codes / math.sqrt(codes.shape[1])
     if metric == "cosine":
-        return nn.functional.normalize(codes, dim=1) / math.sqrt(2)
+        sizes = codes.detach().abs().amax(1, keepdim=True)  # Their squares may be out of range.
+        return nn.functional.normalize(codes / sizes.where(sizes > 0, 1), dim=1) / math.sqrt(2)
     assert directions is not None
     return quantile_features(codes.unflatten(1, (-1, directions.shape[1])), directions.to(codes))
 

@@ -64,7 +64,7 @@ class EdgeConv(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Convolve `features`."""
-        flat = flat_clouds(features, self.in_channels, "features")
+        flat = flat_clouds(features, self.in_channels, self, "features")
         graph = knn_graph(flat, self.k)
         weight: Tensor = self.linear.weight
         bias = weight.new_zeros(self.out_channels)
@@ -140,7 +140,7 @@ class DGCNNEncoder(nn.Module):
 
     def forward(self, clouds: Tensor) -> Tensor:
         """Encode `clouds`."""
-        features, parts = flat_clouds(clouds, self.ambient_dim), []
+        features, parts = flat_clouds(clouds, self.ambient_dim, self), []
         for layer in self.edges:
             features = layer(features)
             parts.append(features)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn._layers import (
-    check_codes,
+    as_codes,
     check_widths,
     flat_clouds,
     he_linear,
@@ -83,7 +83,7 @@ class FoldingNetEncoder(nn.Module):
 
     def forward(self, clouds: Tensor) -> Tensor:
         """Encode `clouds`."""
-        flat = flat_clouds(clouds, self.ambient_dim)
+        flat = flat_clouds(clouds, self.ambient_dim, self)
         graph = knn_graph(flat, self.k)
         features = torch.cat([flat, _local_covariances(flat, graph)], dim=-1)
         *hidden, last = cast(list[nn.Linear], [*self.pointwise, *self.graph])
@@ -159,7 +159,7 @@ class FoldingNetDecoder(nn.Module):
 
     def forward(self, codes: Tensor) -> Tensor:
         """Decode `codes`."""
-        check_codes(codes, self.latent_dim)
+        codes = as_codes(codes, self.latent_dim, self)
         points = self.grid
         for fold in self.folds:
             points = fold(codes, points)

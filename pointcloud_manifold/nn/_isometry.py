@@ -18,6 +18,7 @@ from pointcloud_manifold._validation import (
 from pointcloud_manifold.fisher._form import EuclideanForm, FisherForm
 from pointcloud_manifold.fisher._jacobian import Function
 from pointcloud_manifold.nn._batch_statistics import batch_statistics
+from pointcloud_manifold.nn._magnitude import safe_unit
 from pointcloud_manifold.nn._ranks import Ranks
 from pointcloud_manifold.nn._training_decoder import push_forward, unwrapped
 from pointcloud_manifold.ops import dispatch
@@ -213,12 +214,18 @@ class IsometricRegularizer(nn.Module):
                     plain = plain.square().sum(1)
                     products, size = torch.stack([found.sum(), plain.sum()]), dim * (dim + 2)
         scale = torch.div(*ranks.sum(products))
-        deviation = ranks.sum((found - scale * plain).square().sum()) / count
-        # A constant decoder has no scale. Its deviation is zero, and so is its loss.
-        distortion = deviation / (size * torch.where(scale**2 > 0, scale**2, 1))
+        # A constant decoder has no scale. Its errors are zero, and so is its loss.
+        errors, unit = found - scale * plain, torch.where(scale == 0, 1, scale)
+        distortion = ranks.sum((errors / unit).square().sum()) / (count * size)
         self.distortion = distortion.detach().to(codes.dtype)
         self._matrices = found.detach() if full else None
-        return (distortion if self.scale_free else deviation).to(codes.dtype)
+        loss = distortion if self.scale_free else ranks.sum(errors.square().sum()) / count
+        if not (loss := loss.to(codes.dtype)).isfinite():
+            raise ValueError(
+                f"decoder must have a metric whose loss fits in {codes.dtype}, got eigenvalues of "
+                f"about {scale.item():.3g}: change the units of the clouds or of the codes"
+            )
+        return loss
 
     def _full(self, decoder: Function, codes: Tensor) -> Tensor:
         """Return G, of shape ``(B, m, m)``."""
@@ -231,7 +238,7 @@ class IsometricRegularizer(nn.Module):
         rows, axes = codes.repeat_interleave(dim, 0), torch.eye(dim).to(codes).repeat(n_codes, 1)
         size = len(rows) if torch.is_grad_enabled() else _DIRECTIONS_AT_ONCE
         parts = zip(rows.split(size), axes.split(size), strict=True)
-        pushed = [push_forward(decoder, *part) for part in parts]
+        pushed = [self._push(decoder, *part) for part in parts]
         clouds, images = map(torch.cat, zip(*pushed, strict=True))
         if dim > 1 and _differ(clouds[0].detach(), clouds[1].detach()):
             raise ValueError(
@@ -244,21 +251,32 @@ class IsometricRegularizer(nn.Module):
     def _probe(self, decoder: Function, codes: Tensor, probes: Tensor) -> Tensor:
         """Return ``G v`` for the relaxed distortion, and else ``v' G v``."""
         if self.form != "relaxed":
-            clouds, images = push_forward(decoder, codes, probes)
+            clouds, images = self._push(decoder, codes, probes)
             images, unit = _in_own_units(images)
             return self._form(clouds).gram(clouds, images[:, None]).flatten() * unit**2
         wanted = torch.is_grad_enabled()
         with torch.enable_grad():
             codes = codes.clone().requires_grad_()
-            clouds, images = push_forward(decoder, codes, probes)
+            clouds, images = self._push(decoder, codes, probes)
         images, unit = _in_own_units(images)
         forces = self._form(clouds).apply(clouds, images[:, None])[:, 0] / unit.to(images)
         return torch.autograd.grad(clouds, codes, forces, create_graph=wanted)[0] * unit**2
 
+    @property
+    def _length(self) -> float:
+        """The unit in which clouds are measured. The Fisher metric does not depend on it."""
+        return 1.0 if self.metric == "euclidean" else safe_unit(self.bandwidth or 0)
+
+    def _push(self, decoder: Function, codes: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        clouds, images = push_forward(decoder, codes, directions)
+        length = self._length
+        return (clouds, images) if length == 1 else (clouds / length, images / length)
+
     def _form(self, clouds: Tensor) -> Any:
-        if self.metric == "euclidean":
+        if self.bandwidth is None or self.metric == "euclidean":
             return EuclideanForm()
-        return FisherForm(clouds.shape[1], clouds.shape[2], self.bandwidth, self.quadrature)
+        _, n_points, dim = clouds.shape
+        return FisherForm(n_points, dim, self.bandwidth / self._length, self.quadrature)
 
 
 def _mix(codes: Tensor, count: int, reach: float, generator: np.random.Generator) -> Tensor:

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_count
 
+#: 8 GiB in single precision, and four times that in training.
+_MAX_WEIGHTS = 2**31
+
 
 def check_widths(widths: Sequence[int], name: str, *, allow_empty: bool = True) -> list[int]:
     """Return `widths` as a list of positive integers."""
@@ -19,24 +22,57 @@ def check_widths(widths: Sequence[int], name: str, *, allow_empty: bool = True) 
     return [check_count(width, f"each of {name}") for width in widths]
 
 
-def flat_clouds(clouds: Tensor, dim: int, name: str = "clouds") -> Tensor:
-    """Return clouds ``(..., n, dim)`` with exactly one batch axis."""
-    if clouds.ndim < 2 or clouds.shape[-1] != dim or clouds.shape[-2] == 0:
+def flat_clouds(clouds: Tensor, dim: int, network: nn.Module, name: str = "clouds") -> Tensor:
+    """Return clouds ``(..., n, dim)`` as `network` takes them, with exactly one batch axis."""
+    shape = _shape(clouds, name)
+    if len(shape) < 2 or shape[-1] != dim or shape[-2] == 0:
         raise ValueError(
-            f"{name} must have shape (..., n_points, {dim}) with at least one point, "
-            f"got {tuple(clouds.shape)}"
+            f"{name} must have shape (..., n_points, {dim}) with at least one point, got {shape}"
         )
-    return clouds.reshape(-1, *clouds.shape[-2:])
+    return _like_weights(clouds, name, network).reshape(-1, *shape[-2:])
 
 
-def check_codes(codes: Tensor, latent_dim: int) -> None:
-    """Refuse codes whose shape is not ``(..., latent_dim)``."""
-    if codes.shape[-1:] != (latent_dim,):
-        raise ValueError(f"codes must have shape (..., {latent_dim}), got {tuple(codes.shape)}")
+def as_codes(codes: Tensor, latent_dim: int, network: nn.Module) -> Tensor:
+    """Return codes ``(..., latent_dim)`` as `network` takes them."""
+    if (shape := _shape(codes, "codes"))[-1:] != (latent_dim,):
+        raise ValueError(f"codes must have shape (..., {latent_dim}), got {shape}")
+    return _like_weights(codes, "codes", network)
+
+
+def _shape(value: Tensor, name: str) -> tuple[int, ...]:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} must be a torch tensor, got {type(value).__name__}")
+    return tuple(value.shape)
+
+
+def _like_weights(value: Tensor, name: str, network: nn.Module) -> Tensor:
+    """Give integers and short floats the weights' dtype. Doubles are never rounded unasked."""
+    weight = next(network.parameters(), value)
+    if value.device != weight.device:
+        raise ValueError(f"{name} must be on the weights' {weight.device}, got {value.device}")
+    if value.dtype == weight.dtype:
+        return value
+    if value.dtype == torch.float64 or value.is_complex():
+        raise ValueError(
+            f"the weights and the {name} must have one dtype, got {weight.dtype} and {value.dtype}"
+        )
+    mixed = value.is_floating_point() and weight.dtype != torch.float64
+    return value if mixed and torch.is_autocast_enabled(value.device.type) else value.to(weight)
+
+
+def check_size(*sizes: int) -> None:
+    """Refuse a layer of `sizes` whose weights would not fit in memory."""
+    if math.prod(sizes) > _MAX_WEIGHTS:
+        raise ValueError(
+            f"latent_dim, n_points and the widths must give layers of at most {_MAX_WEIGHTS:,} "
+            f"weights, got {' x '.join(f'{size:,}' for size in sizes)}: for very large clouds, "
+            "take fewer points or the 'foldingnet' architecture"
+        )
 
 
 def linear(n_in: int, n_out: int, dtype: torch.dtype, rng: torch.Generator | None) -> nn.Linear:
     """Return a layer initialized as torch's own is, but from `rng`."""
+    check_size(n_in, n_out)
     layer = nn.utils.skip_init(nn.Linear, n_in, n_out, dtype=dtype)
     bound = 1 / math.sqrt(n_in)
     for parameter in layer.parameters():
@@ -54,6 +90,7 @@ def he_linear(
     bias: bool = True,
 ) -> nn.Linear:
     """Return a layer that keeps the size of its input through a leaky ReLU of that `slope`."""
+    check_size(n_in, n_out)
     layer = nn.utils.skip_init(nn.Linear, n_in, n_out, bias=bias, dtype=dtype)
     nn.init.kaiming_uniform_(layer.weight, slope, generator=rng)
     if bias:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_count
-from pointcloud_manifold.nn._layers import check_codes, check_widths, linear, relu_layers
+from pointcloud_manifold.nn._layers import as_codes, check_widths, linear, relu_layers
 
 
 class MLPDecoder(nn.Module):
@@ -51,5 +51,5 @@ class MLPDecoder(nn.Module):
 
     def forward(self, codes: Tensor) -> Tensor:
         """Decode `codes`."""
-        check_codes(codes, self.latent_dim)
+        codes = as_codes(codes, self.latent_dim, self)
         return self.output(self.hidden(codes)).unflatten(-1, (self.n_points, self.ambient_dim))

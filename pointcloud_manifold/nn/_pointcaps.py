@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn._batch_norm import fold, point_moments, row_moments, scale_and_shift
-from pointcloud_manifold.nn._layers import check_codes, check_widths, flat_clouds, he_linear
+from pointcloud_manifold.nn._layers import (
+    as_codes,
+    check_size,
+    check_widths,
+    flat_clouds,
+    he_linear,
+)
 from pointcloud_manifold.ops.pooling import max_over_points
 
 _CAPSULE_DIM = 16
@@ -30,6 +36,7 @@ def _capsule_shape(latent_dim: int, capsule_dim: int | None) -> tuple[int, int]:
 def _uniform(
     shape: Sequence[int], bound: float, dtype: torch.dtype, rng: torch.Generator | None
 ) -> nn.Parameter:
+    check_size(*shape)
     return nn.Parameter(torch.empty(*shape, dtype=dtype).uniform_(-bound, bound, generator=rng))
 
 
@@ -95,7 +102,7 @@ class PointCapsEncoder(nn.Module):
 
     def forward(self, clouds: Tensor) -> Tensor:
         """Encode `clouds`."""
-        features = flat_clouds(clouds, self.ambient_dim)
+        features = flat_clouds(clouds, self.ambient_dim, self)
         for index in range(len(self.pointwise) - 1):
             features = nn.functional.linear(features, *self._folded(index, features)).relu()
         weight, bias = self._folded(-1, features)
@@ -175,7 +182,7 @@ class PointCapsDecoder(nn.Module):
 
     def forward(self, codes: Tensor) -> Tensor:
         """Decode `codes`."""
-        check_codes(codes, self.latent_dim)
+        codes = as_codes(codes, self.latent_dim, self)
         count, n_codes = len(self.grid), codes.numel() // self.latent_dim
         capsules = codes.reshape(-1, self.capsule_dim).T.expand(count, -1, -1)
         # The axes are network, channel, and every capsule of every code.

@@ -7,6 +7,10 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn._layers import check_widths, flat_clouds, linear, relu_layers
+from pointcloud_manifold.ops import dispatch
+
+#: Points whose features are held at once, unless one cloud has more.
+_POINTS_AT_ONCE = 2**16
 
 
 class PointNetEncoder(nn.Module):
@@ -59,7 +63,7 @@ class PointNetEncoder(nn.Module):
 
     def forward(self, clouds: Tensor) -> Tensor:
         """Encode `clouds`."""
-        flat = flat_clouds(clouds, self.ambient_dim)
+        flat = flat_clouds(clouds, self.ambient_dim, self)
         rows = self._winners(flat).unsqueeze(-1).expand(-1, -1, self.ambient_dim)
         features = self.pointwise(flat.gather(1, rows))
         pooled = (features * self.channels.weight).sum(dim=-1) + self.channels.bias
@@ -68,6 +72,13 @@ class PointNetEncoder(nn.Module):
     @torch.no_grad()
     def _winners(self, clouds: Tensor) -> Tensor:
         """Return the point that maximizes each channel; its bias and ReLU change no winner."""
+        # Older torch would cache the weights' short copies, which here have no gradient.
+        with dispatch.no_autocast():
+            clouds = clouds.to(self.channels.weight.dtype)
+            parts = clouds.split(max(1, _POINTS_AT_ONCE // clouds.shape[1]))
+            return torch.cat([self._winners_of_few(part) for part in parts])
+
+    def _winners_of_few(self, clouds: Tensor) -> Tensor:
         scores = self.pointwise(clouds) @ self.channels.weight.T
         # Pooling a channels-last image is vectorized across channels, and argmax is not.
         image = scores.unsqueeze(2).permute(0, 3, 1, 2)

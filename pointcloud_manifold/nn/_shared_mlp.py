@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +57,12 @@ class SharedMLPEncoder(nn.Module):
         )
         self.norms = nn.ModuleList(nn.BatchNorm1d(size, dtype=dtype) for size in sizes[1:])
 
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """The arguments that build an encoder with weights of the same shapes."""
+        widths = [layer.out_features for layer in self.layers[:-1]]
+        return {"latent_dim": self.latent_dim, "ambient_dim": self.ambient_dim, "widths": widths}
+
     def forward(self, clouds: Tensor) -> Tensor:
         """Encode `clouds`."""
         features, weight, bias = self._to_last_layer(clouds)
@@ -69,7 +76,7 @@ class SharedMLPEncoder(nn.Module):
 
     def _to_last_layer(self, clouds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the last layer's input ``(B, n, C)``, and its weight and bias after the norm."""
-        features = flat_clouds(clouds, self.ambient_dim)
+        features = flat_clouds(clouds, self.ambient_dim, self)
         for index in range(len(self.layers) - 1):
             rows = nn.functional.linear(features.flatten(0, 1), *self._folded(index, features))
             features = rows.relu_().unflatten(0, features.shape[:2])
@@ -125,8 +132,19 @@ class SegmentationHead(nn.Module):
             self.rest.extend([nn.BatchNorm1d(n_in, dtype=dtype), nn.ReLU(inplace=True)])
             self.rest.append(linear(n_in, n_out, dtype, generator))
 
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """The arguments that build a head with weights of the same shapes."""
+        widths = [layer.in_features for layer in self.rest if isinstance(layer, nn.Linear)]
+        return {"n_features": self.n_features, "n_parts": self.n_parts, "widths": widths}
+
     def forward(self, features: Tensor) -> Tensor:
         """Return the scores of the parts, before the softmax."""
-        flat = flat_clouds(features, self.n_features, "features")
+        flat = flat_clouds(features, self.n_features, self, "features")
+        if self.training and flat.shape[:2] == (1, 1):
+            raise ValueError(
+                "features must be of two points or more in training, to normalize their batch, "
+                f"got shape {tuple(features.shape)}"
+            )
         first = self.of_point(flat) + self.of_cloud(flat.amax(1, keepdim=True))
         return self.rest(first.flatten(0, 1)).reshape(*features.shape[:-1], self.n_parts)

@@ -100,7 +100,9 @@ def _by_backward_passes(
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise ValueError(f"decoder must be twice differentiable: {error}") from error
+            raise ValueError(
+                f"decoder must use its codes, undetached, and be twice differentiable: {error}"
+            ) from error
     return clouds if wanted else clouds.detach(), images
 
 

@@ -11,12 +11,15 @@ from torch import nn
 
 from pointcloud_manifold.learning import PointCloudAutoencoder
 from pointcloud_manifold.learning._optimization import Optimization
-from pointcloud_manifold.nn import Augmentation, make_networks
+from pointcloud_manifold.nn import Augmentation, IsometricRegularizer, make_networks
+from pointcloud_manifold.nn._contrastive import TEMPERATURES
 from tests.learning.models import (
     CLOUDS,
+    LABELS,
     ROOT,
     assert_same_model,
     busy,
+    busy_embedding,
     child_environment,
     own_networks,
     small,
@@ -136,6 +139,26 @@ def test_divergence_keeps_the_last_good_checkpoint(tmp_path, steps, step, value,
     kept = safetensors.torch.load_file(tmp_path / "checkpoint.safetensors")
     assert kept["module/decoder.output.bias"].abs().max() < 10
     assert_same_model(model.fit(CLOUDS), busy().fit(CLOUDS))
+
+
+@pytest.mark.parametrize(("value", "cause"), [(1e30, "turned NaN or infinite"), (1e9, "rose from")])
+def test_divergence_in_the_last_step_raises_too(tmp_path, steps, value, cause):
+    steps.before[8] = lambda run: run.weights["decoder.output.bias"].data.fill_(value)
+    model = busy(checkpoint_dir=tmp_path)
+    with pytest.raises(FloatingPointError, match=rf"the loss {cause}.* after 9 .*keeps step 6"):
+        model.fit(CLOUDS)
+    assert not hasattr(model, "encoder_")
+
+
+@pytest.mark.parametrize("make", [busy, busy_embedding])
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with(tmp_path, steps, monkeypatch, make):
+    unbroken = make().fit(CLOUDS, LABELS)
+    steps.before[len(steps) + 4] = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        make(checkpoint_dir=tmp_path).fit(CLOUDS, LABELS)
+    monkeypatch.setattr(IsometricRegularizer, "default_weight", lambda *_: 99.0)
+    monkeypatch.setitem(TEMPERATURES, "sw2", 99.0)
+    assert_same_model(make(checkpoint_dir=tmp_path).fit(CLOUDS, LABELS), unbroken)
 
 
 @pytest.mark.parametrize("learning_rate", [1e2, 1e5, 1e12])

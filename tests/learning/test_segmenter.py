@@ -8,7 +8,8 @@ from sklearn.metrics import jaccard_score
 
 from pointcloud_manifold.datasets import make_part_set
 from pointcloud_manifold.learning import PartSegmenter, part_iou
-from tests.learning.models import embedding
+from pointcloud_manifold.nn import SharedMLPEncoder
+from tests.learning.models import ROOT, embedding
 
 DATA = make_part_set(64, sizes=(32, 0, 16), random_state=0)
 TRAIN, TEST = DATA["train"], DATA["test"]
@@ -54,6 +55,49 @@ def test_a_checkpoint_knows_its_encoder_and_parts(encoder, tmp_path):
     ]:
         with pytest.raises(ValueError, match=f"another run: {cause}"):
             segmenter(given, n_steps=1, checkpoint_dir=tmp_path).fit(TRAIN, parts)
+
+
+@pytest.mark.parametrize("kind", [int, str, bytes])
+def test_a_loaded_model_is_whole(encoder, tmp_path, kind):
+    parts, categories = TRAIN.parts.astype(kind), TRAIN.labels.astype(kind)
+    model = segmenter(encoder, n_steps=2).fit(TRAIN, parts, categories)
+    model.set_params(widths=[5]).save(tmp_path / "model")
+    loaded = PartSegmenter.load(tmp_path / "model")
+    assert repr(loaded.get_params()) == repr(model.get_params())
+    np.testing.assert_array_equal(loaded.loss_curve_, model.loss_curve_)
+    for known in (None, categories):
+        found, expected = (x.predict(TRAIN, known) for x in (loaded, model))
+        np.testing.assert_array_equal(found, expected, strict=True)
+    again = (x.fit(TRAIN, parts).loss_curve_ for x in (loaded, model))
+    np.testing.assert_array_equal(*again)
+
+
+def test_an_own_encoder_is_given_to_load_again(tmp_path):
+    class Own(SharedMLPEncoder):
+        pass
+
+    first, second = (Own(8, generator=torch.Generator().manual_seed(seed)) for seed in (0, 1))
+    encoder = embedding(encoder=first, precision="64-true").fit(TRAIN).encoder_
+    model = segmenter(encoder, n_steps=2).fit(TRAIN, TRAIN.parts)
+    model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="encoder must be your own module"):
+        PartSegmenter.load(tmp_path / "model")
+    loaded = PartSegmenter.load(tmp_path / "model", encoder=second)
+    torch.testing.assert_close(loaded.encoder_.state_dict(), encoder.state_dict(), rtol=0, atol=0)
+    np.testing.assert_array_equal(loaded.predict(TEST), model.predict(TEST))
+
+
+def test_a_file_of_format_version_1_opens():
+    """The file is never to be written again: later versions get a file of their own."""
+    model = PartSegmenter.load(ROOT / "tests/learning/segmenter_v1.safetensors")
+    cloud = [[[0.5, 0.5, 0.05], [0.5, 0.5, 1.5]]]
+    assert model.predict(cloud, ["table"]).tolist() == [["leg", "top"]]
+    assert model.predict(cloud, ["lamp"]).tolist() == [["base", "shade"]]
+    assert (model.widths, len(model.loss_curve_), model.loss_curve_[-1]) == (
+        (8,),
+        150,
+        0.06622504442930222,
+    )
 
 
 def test_iou_against_scikit_learn():

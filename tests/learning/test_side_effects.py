@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -45,21 +46,44 @@ model.set_params(validation_fraction=0.2).fit(clouds)
 pickle.loads(pickle.dumps(model)).inverse_transform(model.transform(clouds))
 changed = [name for name, value in state().items() if value != before[name]]
 assert not changed, changed
-assert "geomstats" not in sys.modules
+assert "PointCloudAutoencoder" in model._repr_html_()
+assert not {"geomstats", "lightning"} & set(sys.modules)
+
+import lightning.fabric
+before = state()
+model.set_params(devices="auto").fit(clouds)
+assert state() == before
+
+# Ctrl-C, from outside, in the middle of a long fit.
+endless = PointCloudAutoencoder(n_steps=10**9, progress_bar=False)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    print("fitting", flush=True)
+    endless.fit(clouds)
+except KeyboardInterrupt:
+    assert not hasattr(endless, "encoder_")
 """
 
 
-def test_a_first_fit_is_silent_and_leaves_no_trace(tmp_path):
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")
+def test_a_first_fit_is_silent_and_leaves_no_trace_and_ctrl_c_stops_one(tmp_path):
     # Lightning would refuse this job's task count, and delete WORLD_SIZE when done.
     job = {"SLURM_NTASKS": "4", "SLURM_JOB_NAME": "train", "WORLD_SIZE": "1"}
-    run = subprocess.run(
+    with subprocess.Popen(
         [sys.executable, "-c", FIRST_FIT],
         cwd=tmp_path,
         env=os.environ | job | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
-    )
-    assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
+    ) as child:
+        try:
+            assert (line := child.stdout.readline()) == "fitting\n", line + child.stdout.read()
+            time.sleep(0.3)
+            child.send_signal(signal.SIGINT)
+            assert (child.communicate(timeout=60)[0], child.returncode) == ("", 0)
+        finally:
+            child.kill()
     assert not list(tmp_path.iterdir())
 
 
