@@ -24,7 +24,7 @@ FRAME = [[-0.5, -0.5, -0.65], [0.5, 0.5, 0.65]]
 
 parser = argparse.ArgumentParser(description="Draw densities for various bandwidths.")
 parser.add_argument("--output", default="density_bandwidths.png", help="the picture to write")
-output = parser.parse_args().output
+args = parser.parse_args()
 
 figure, rows = plt.subplots(len(SHAPES), 1 + len(FACTORS), figsize=(12, 7.6), layout="constrained")
 for (kind, sizes), (first, *panels) in zip(SHAPES.items(), rows, strict=True):
@@ -33,5 +33,5 @@ for (kind, sizes), (first, *panels) in zip(SHAPES.items(), rows, strict=True):
     for k, ax in zip(FACTORS, panels, strict=True):
         pcm.plot.density(cloud, pcm.fisher.med_bandwidth(cloud, k), ax, frame=FRAME)
         ax.set_title(f"k = {k}")
-figure.savefig(output, dpi=100)
-print(f"Wrote {output}")
+figure.savefig(args.output, dpi=100)
+print(f"Wrote {args.output}")

@@ -19,7 +19,7 @@ N_POINTS, FRAME = 60, [[-1.3, -1.3], [1.3, 1.3]]
 
 parser = argparse.ArgumentParser(description="Draw the densities of five kernels.")
 parser.add_argument("--output", default="density_kernels.png", help="the picture to write")
-output = parser.parse_args().output
+args = parser.parse_args()
 
 t = np.linspace(0, 2 * np.pi, 400, endpoint=False)
 circle = np.stack([np.sin(t), np.cos(t)], 1)
@@ -41,5 +41,5 @@ for cloud, (first, *panels) in zip(clouds, rows, strict=True):
         pcm.plot.density(cloud, sigma, ax, kernel=kernel, frame=FRAME)
 for title, ax in zip(("points", *KERNELS), rows[0], strict=True):
     ax.set_title(title)
-figure.savefig(output, dpi=100)
-print(f"Wrote {output}")
+figure.savefig(args.output, dpi=100)
+print(f"Wrote {args.output}")

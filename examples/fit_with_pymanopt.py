@@ -5,8 +5,6 @@ Fit a cloud to a target with pymanopt
 Move 96 points until their kernel density explains 600 samples of a trefoil. The cost is the
 negative log-likelihood of the samples. The same steepest descent runs twice: with the Euclidean
 gradient, and with the natural gradient of the Fisher metric.
-
-    python examples/fit_with_pymanopt.py
 """
 
 import argparse
@@ -49,7 +47,7 @@ def fit(manifold, start, target, n_iterations):
 
 
 def draw(target, fits):
-    figure = plt.figure(figsize=(15, 5.5), layout="constrained")
+    figure = plt.figure(figsize=(13, 5), layout="constrained")
     left, right = figure.subfigures(1, 2, width_ratios=[2, 1])
     rows = left.subplots(len(fits), len(SHOWN) + 1)
     curves = right.subplots()
@@ -64,28 +62,21 @@ def draw(target, fits):
     return figure
 
 
-def main():
-    parser = argparse.ArgumentParser(description="Fit a cloud to a target with pymanopt.")
-    parser.add_argument("--output", default="fit_with_pymanopt.png", help="the picture to write")
-    args = parser.parse_args()
-    rng = np.random.default_rng(0)
-    target, start = trefoil(N_SAMPLES, rng), 0.5 * rng.normal(size=(N_POINTS, 2))
+parser = argparse.ArgumentParser(description="Fit a cloud to a target with pymanopt.")
+parser.add_argument("--output", default="fit_with_pymanopt.png", help="the picture to write")
+args = parser.parse_args()
+rng = np.random.default_rng(0)
+target, start = trefoil(N_SAMPLES, rng), 0.5 * rng.normal(size=(N_POINTS, 2))
 
-    space = pcm.PointCloudStatisticalManifold(N_POINTS, 2, BANDWIDTH)
-    manifolds = {
-        "Euclidean": pymanopt.manifolds.Euclidean(N_POINTS, 2),
-        "Fisher": pcm.to_pymanopt(space),
-    }
-    fits = {}
-    for name, manifold in manifolds.items():
-        began = time.perf_counter()
-        _, costs = fits[name] = fit(manifold, start, target, n_iterations=40)
-        print(
-            f"{name}: {time.perf_counter() - began:.1f} s, cost {costs[0]:.3f} to {costs[-1]:.3f}"
-        )
-    draw(target, fits).savefig(args.output, dpi=110)
-    print(f"Wrote {args.output}")
-
-
-if __name__ == "__main__":
-    main()
+space = pcm.PointCloudStatisticalManifold(N_POINTS, 2, BANDWIDTH)
+manifolds = {
+    "Euclidean": pymanopt.manifolds.Euclidean(N_POINTS, 2),
+    "Fisher": pcm.to_pymanopt(space),
+}
+fits = {}
+for name, manifold in manifolds.items():
+    began = time.perf_counter()
+    _, costs = fits[name] = fit(manifold, start, target, n_iterations=40)
+    print(f"{name}: {time.perf_counter() - began:.1f} s, cost {costs[0]:.3f} to {costs[-1]:.3f}")
+draw(target, fits).savefig(args.output, dpi=110)
+print(f"Wrote {args.output}")

@@ -5,6 +5,8 @@ From a folder of files to a latent map
 Load clouds and meshes of any formats and sizes as one array, train an autoencoder on them, and
 draw their codes. Subfolders name the classes.
 
+.. code-block:: sh
+
     python examples/own_data.py               # writes some scans and meshes, and reads those
     python examples/own_data.py my_shapes/    # your own files
 """

@@ -7,6 +7,8 @@ the straight line, by the geodesic of the Euclidean metric on clouds, and by the
 Fisher metric. This is Figure 5 of Lee, Kim, Choi and Park, "A Statistical Manifold Framework for
 Point Cloud Data".
 
+.. code-block:: sh
+
     python examples/quick_start.py              # cylinders, cones and ellipsoids
     python examples/quick_start.py clouds.npz   # your own clouds
 """
@@ -60,8 +62,8 @@ def choose_ends(codes, labels):
 
 def draw(model, clouds, codes, labels, names, paths):
     """The latent map, beside decoded shapes in the colours of the classes nearest to them."""
-    figure = plt.figure(figsize=(16, 5.5), layout="constrained")
-    left, right = figure.subfigures(1, 2, width_ratios=[1, 2])
+    figure = plt.figure(figsize=(12, 4.4), layout="constrained")
+    left, right = figure.subfigures(1, 2, width_ratios=[2, 5])
     ax = pcm.plot.latent_map(codes, labels, left.subplots(), class_names=names, legend=False)
     steps = np.stack([path[:: (len(path) - 1) // (N_SHOWN - 1)] for path, _ in paths.values()])
     shapes = np.stack([model.inverse_transform(row) for row in steps])
@@ -69,55 +71,48 @@ def draw(model, clouds, codes, labels, names, paths):
     rows = right.subplots(len(paths), N_SHOWN)
     for index, (name, (path, length)) in enumerate(paths.items()):
         pcm.plot.latent_path(path, ax, linestyle=STYLES[name], label=name)
-        pcm.plot.strip(shapes[index], rows[index], color=colors[index], frame=shapes)
+        pcm.plot.strip(shapes[index], rows[index], color=colors[index], frame=shapes, s=4)
         rows[index, 0].set_title(f"{name} path: Fisher length {length:.2f}", loc="left")
     ax.set_title("Latent space")
-    left.legend(loc="outside lower center", ncols=3, markerscale=2, frameon=False)
+    left.legend(loc="outside lower center", ncols=2, markerscale=2, frameon=False)
     return figure
 
 
-def main():
-    parser = argparse.ArgumentParser(description="Draw the Fisher geodesic between two shapes.")
-    parser.add_argument(
-        "npz", nargs="?", help="'points' (N, n, 3); optional 'labels', 'class_names'"
-    )
-    parser.add_argument("--output", default="quick_start.png", help="the picture to write")
-    parser.add_argument("--steps", type=int, default=3000, help="training steps")
-    args = parser.parse_args()
-    if not pathlib.Path(args.output).parent.is_dir():
-        parser.error(f"the folder of {args.output} does not exist")
-    if args.npz is None:
-        names = ["cylinder", "cone", "ellipsoid"]
-        clouds, labels = pcm.datasets.make_shapes(600, classes=names, random_state=0)
-    else:
-        try:
-            clouds, labels, names = load(args.npz)
-        except (OSError, ValueError) as error:
-            parser.error(str(error))
-    print(f"Training on {len(clouds)} clouds of {clouds.shape[1]} points")
-    clouds = (clouds - np.median(clouds, axis=(0, 1))).astype(np.float32)  # twice as fast
-    model = pcm.learning.PointCloudAutoencoder(latent_dim=2, n_steps=args.steps, random_state=2)
-    codes = model.fit_transform(clouds)
-    start, end = codes[choose_ends(codes, labels)]
+parser = argparse.ArgumentParser(description="Draw the Fisher geodesic between two shapes.")
+parser.add_argument("npz", nargs="?", help="'points' (N, n, 3); optional 'labels', 'class_names'")
+parser.add_argument("--output", default="quick_start.png", help="the picture to write")
+parser.add_argument("--steps", type=int, default=3000, help="training steps")
+args = parser.parse_args()
+if not pathlib.Path(args.output).parent.is_dir():
+    parser.error(f"the folder of {args.output} does not exist")
+if args.npz is None:
+    names = ["cylinder", "cone", "ellipsoid"]
+    clouds, labels = pcm.datasets.make_shapes(600, classes=names, random_state=0)
+else:
+    try:
+        clouds, labels, names = load(args.npz)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+print(f"Training on {len(clouds)} clouds of {clouds.shape[1]} points")
+clouds = (clouds - np.median(clouds, axis=(0, 1))).astype(np.float32)  # twice as fast
+model = pcm.learning.PointCloudAutoencoder(latent_dim=2, n_steps=args.steps, random_state=2)
+codes = model.fit_transform(clouds)
+start, end = codes[choose_ends(codes, labels)]
 
-    fisher = model.latent_space_
-    euclidean = pcm.LatentSpace(fisher.decoder, 2, fisher.cloud_space)
-    euclidean.equip_with_metric(pull_back="euclidean")
-    times = np.linspace(0, 1, 40 * (N_SHOWN - 1) + 1)
-    curves = {"straight": start + times[:, None] * (end - start)}
-    for name, space in {"Euclidean": euclidean, "Fisher": fisher}.items():
-        began = time.perf_counter()
-        curves[name] = space.metric.geodesic(start, end)(times)
-        print(f"{name} geodesic solved in {time.perf_counter() - began:.1f} s")
+fisher = model.latent_space_
+euclidean = pcm.LatentSpace(fisher.decoder, 2, fisher.cloud_space)
+euclidean.equip_with_metric(pull_back="euclidean")
+times = np.linspace(0, 1, 40 * (N_SHOWN - 1) + 1)
+curves = {"straight": start + times[:, None] * (end - start)}
+for name, space in {"Euclidean": euclidean, "Fisher": fisher}.items():
+    began = time.perf_counter()
+    curves[name] = space.metric.geodesic(start, end)(times)
+    print(f"{name} geodesic solved in {time.perf_counter() - began:.1f} s")
 
-    paths = {}
-    for name, curve in curves.items():
-        length = fisher.metric.norm(np.diff(curve, axis=0), (curve[1:] + curve[:-1]) / 2).sum()
-        paths[name] = curve, length
-        print(f"Fisher length of the {name} path: {length:.2f}")
-    draw(model, clouds, codes, labels, names, paths).savefig(args.output, dpi=110)
-    print(f"Wrote {args.output}")
-
-
-if __name__ == "__main__":
-    main()
+paths = {}
+for name, curve in curves.items():
+    length = fisher.metric.norm(np.diff(curve, axis=0), (curve[1:] + curve[:-1]) / 2).sum()
+    paths[name] = curve, length
+    print(f"Fisher length of the {name} path: {length:.2f}")
+draw(model, clouds, codes, labels, names, paths).savefig(args.output, dpi=110)
+print(f"Wrote {args.output}")

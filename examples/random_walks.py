@@ -6,8 +6,6 @@ Walk from an evenly sampled sphere under the Fisher metric, and under the Euclid
 steps that move the points just as far. The Fisher walk spends its moves on sliding the points
 along the surface, which hardly changes the density, so it keeps the shape. This is Figure 4 of
 Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data".
-
-    python examples/random_walks.py
 """
 
 import argparse
@@ -26,7 +24,7 @@ def fibonacci_sphere(n_points):
     return np.stack([radii * np.cos(angles), radii * np.sin(angles), heights], axis=1)
 
 
-def draw(walks, heights):
+def draw(walks, heights, drifts):
     """Clouds along each walk, coloured by their height above the sphere, and its spread."""
     figure = plt.figure(figsize=(15, 5), layout="constrained")
     left, right = figure.subfigures(1, 2, width_ratios=[3, 1])
@@ -39,13 +37,13 @@ def draw(walks, heights):
         for step, panel in zip(np.linspace(0, N_STEPS, N_SHOWN), panels, strict=True):
             panel.set_title(f"step {step:.0f}")
         row.colorbar(panel.collections[0], ax=panels, shrink=0.8, label="height above the sphere")
-        ax.plot(np.sqrt(np.square(heights[name]).mean(axis=1)), label=name)
+        ax.plot(drifts[name], label=name)
     ax.set(xlabel="step", ylabel="root mean square distance from the sphere")
     ax.legend(frameon=False)
     return figure
 
 
-def main():
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Draw random walks that start from a sphere.")
     parser.add_argument("--output", default="random_walks.png", help="the picture to write")
     args = parser.parse_args()
@@ -56,11 +54,8 @@ def main():
 
     walks = {"Euclidean": np.asarray(euclidean), "Fisher": np.asarray(fisher)}
     heights = {name: np.linalg.norm(walk, axis=2) - 1 for name, walk in walks.items()}
-    for name, height in heights.items():
-        print(f"The {name} walk ends off the sphere by {np.sqrt(np.square(height[-1]).mean()):.4f}")
-    draw(walks, heights).savefig(args.output, dpi=110)
+    drifts = {name: np.sqrt(np.square(height).mean(axis=1)) for name, height in heights.items()}
+    for name, drift in drifts.items():
+        print(f"The {name} walk ends off the sphere by {drift[-1]:.4f}")
+    draw(walks, heights, drifts).savefig(args.output, dpi=110)
     print(f"Wrote {args.output}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,18 +1,26 @@
-"""
+r"""
 Train on several GPUs or machines
 =================================
 
 A regularized autoencoder on synthetic shapes. Every rank runs this whole script, and trains on
 its share of each batch. If the run is killed, the same command goes on from its checkpoint.
 
+.. code-block:: sh
+
     python examples/train_distributed.py --accelerator cpu --devices 2
     python examples/train_distributed.py --accelerator cuda --devices 4 --precision bf16-mixed
 
 On two machines of four GPUs, run this on each, with node ranks 0 and 1:
 
-    torchrun --nnodes 2 --node-rank 0 --nproc-per-node 4 --master-addr FIRST_MACHINE \\
+.. code-block:: sh
+
+    torchrun --nnodes 2 --node-rank 0 --nproc-per-node 4 --master-addr FIRST_MACHINE \
         examples/train_distributed.py --accelerator cuda --devices 4 --num-nodes 2
+
+The tests run it on two CPU processes. It has not run on a GPU: see :doc:`/gpu`.
 """
+
+# sphinx_gallery_thumbnail_path = "_static/ranks.svg"
 
 import argparse
 import pathlib

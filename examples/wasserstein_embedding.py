@@ -16,7 +16,7 @@ from scipy.spatial.distance import cdist
 import pointcloud_manifold as pcm
 
 parser = argparse.ArgumentParser(description="Embed shapes, and retrieve similar ones.")
-parser.add_argument("--steps", type=int, default=200, help="of training")
+parser.add_argument("--steps", type=int, default=80, help="of training")
 parser.add_argument("--shapes", type=int, default=200, help="to train on")
 parser.add_argument("--output", default="wasserstein_embedding.png", help="the picture to write")
 args = parser.parse_args()
@@ -33,7 +33,8 @@ figure = plt.figure(figsize=(13, 4.6), layout="constrained")
 left, right = figure.subfigures(1, 2, width_ratios=(5, 3))
 atoms = model.encode(test.points[:4]).reshape(4, -1, 2)
 for kind, (above, below) in enumerate(left.subplots(2, 4).T):
-    pcm.plot.cloud(test.points[kind], above, color=f"C{kind}").set_title(data.class_names[kind])
+    pcm.plot.cloud(test.points[kind], above, color=f"C{kind}", frame=test.points[:4], s=5)
+    above.set_title(data.class_names[kind])
     pcm.plot.cloud(atoms[kind], below, color=f"C{kind}", frame=atoms, s=8).set_title("its atoms")
 pcm.plot.distance_map(
     cdist(asked, asked), test.labels, right.subplots(), class_names=data.class_names, colorbar="SW2"

@@ -1,3 +1,5 @@
+"""The quick start on a user's file. The build of the docs runs and checks it without one."""
+
 import pathlib
 import runpy
 import sys
@@ -22,13 +24,6 @@ def run(tmp_path, monkeypatch):
         return plt.imread(picture)
 
     return run
-
-
-def test_the_fisher_path_is_the_shortest(run, capsys):
-    assert run().std() > 0.05
-    lines = [line for line in capsys.readouterr().out.splitlines() if "length" in line]
-    straight, euclidean, fisher = (float(line.split()[-1]) for line in lines)
-    assert 0 < fisher <= 1.003 * min(straight, euclidean)
 
 
 @pytest.mark.parametrize(
