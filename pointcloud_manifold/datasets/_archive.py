@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pointcloud_manifold._validation import PathLike
 from pointcloud_manifold.datasets._cloud_set import (
     CloudSet,
     concatenate,
@@ -13,7 +14,7 @@ from pointcloud_manifold.datasets._cloud_set import (
     stored_points,
 )
 from pointcloud_manifold.datasets._formats import _numpy
-from pointcloud_manifold.datasets._formats._checks import PathLike, naming
+from pointcloud_manifold.datasets._formats._checks import naming
 
 _KEYS = ("labels", "class_names", "split", "parts", "source_files")
 

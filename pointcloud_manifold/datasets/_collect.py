@@ -6,8 +6,8 @@ import os
 import numpy as np
 
 from pointcloud_manifold._validation import RandomState, as_generator, check_choice
-from pointcloud_manifold.datasets._formats._checks import check_size
-from pointcloud_manifold.datasets._mesh import check_n_points, sample_mesh
+from pointcloud_manifold.datasets._limits import check_n_points, check_result
+from pointcloud_manifold.datasets._mesh import sample_mesh
 from pointcloud_manifold.datasets._normalize import METHODS, normalize
 from pointcloud_manifold.datasets._resample import distinct, resample
 
@@ -33,8 +33,7 @@ class Collector:
         """Add one of `total` files, and return its sample in the file's own coordinates."""
         dim = points.shape[1]
         if not self._names:
-            shape = (total, self._n_points, dim)
-            check_size(total * self._n_points * dim * self.points.itemsize, f"an array {shape}")
+            shape = check_result((total, self._n_points, dim), self.points.itemsize)
             self.points = np.empty(shape, self.points.dtype)
         elif dim != (expected := self.points.shape[2]):
             raise ValueError(

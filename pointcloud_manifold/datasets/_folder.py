@@ -6,10 +6,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from pointcloud_manifold._validation import RandomState
+from pointcloud_manifold._validation import PathLike, RandomState
 from pointcloud_manifold.datasets._cloud_set import CloudSet, check_split
 from pointcloud_manifold.datasets._collect import Collector
-from pointcloud_manifold.datasets._formats._checks import PathLike, naming
+from pointcloud_manifold.datasets._formats._checks import naming
 from pointcloud_manifold.datasets._formats._columns import Columns
 from pointcloud_manifold.datasets._read import (
     ARRAYS,

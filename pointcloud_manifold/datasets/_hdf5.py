@@ -11,7 +11,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from pointcloud_manifold._validation import check_choice
+from pointcloud_manifold._validation import PathLike, check_choice
 from pointcloud_manifold.datasets._cloud_set import (
     CloudSet,
     check_split,
@@ -19,12 +19,8 @@ from pointcloud_manifold.datasets._cloud_set import (
     stored_labels,
     stored_points,
 )
-from pointcloud_manifold.datasets._formats._checks import (
-    PathLike,
-    check_promise,
-    check_size,
-    naming,
-)
+from pointcloud_manifold.datasets._formats._checks import check_promise, naming
+from pointcloud_manifold.datasets._limits import check_size
 
 _SHARD = re.compile(r"(?:ply_data_)?(train|val|test)(\d+)\.h5")
 _SPLITS = ("train", "val", "test")

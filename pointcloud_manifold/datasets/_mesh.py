@@ -1,27 +1,22 @@
 """Points on the surface of a mesh."""
 
-import math
 from typing import Any
 
 import numpy as np
 import trimesh
-from scipy.spatial import KDTree
 
 from pointcloud_manifold._validation import (
     RandomState,
     as_generator,
     as_real,
     as_tensor,
-    check_count,
 )
 from pointcloud_manifold.datasets._formats._polygons import check_corners
-from pointcloud_manifold.ops.sampling import eliminate_samples
+from pointcloud_manifold.datasets._limits import check_n_points
+from pointcloud_manifold.ops.sampling import CANDIDATES_PER_POINT, eliminate_samples
 
-#: The most points that one cloud is sampled with.
-MAX_POINTS = 10**7
-_CANDIDATES_PER_POINT = 5
-#: A disc whose radius is the final spacing holds so many candidates: 5 * 2 pi / sqrt(3).
-_CANDIDATES_IN_REACH = 18
+#: Samples that are drawn at a time.
+_SAMPLES_AT_ONCE = 2**21
 
 
 def sample_mesh(
@@ -77,26 +72,11 @@ def sample_mesh(
     mesh = trimesh.Trimesh(unit, faces, process=False)
     if not mesh.area > 0:
         raise ValueError(f"the mesh has no area: all its {len(faces):,} triangles are degenerate")
-    count = n_points * (_CANDIDATES_PER_POINT if even else 1)
-    samples = trimesh.sample.sample_surface(mesh, count, seed=int(rng.integers(2**63)))[0]
+    count = n_points * (CANDIDATES_PER_POINT if even else 1)
+    samples = np.empty((count, 3))
+    for start in range(0, count, _SAMPLES_AT_ONCE):
+        part = samples[start : start + _SAMPLES_AT_ONCE]
+        part[:] = trimesh.sample.sample_surface(mesh, len(part), seed=int(rng.integers(2**63)))[0]
     if even:
-        samples = samples[eliminate_samples(samples, n_points, _room(samples, n_points))]
-    return np.asarray(samples[:, :dim] * size + origin)
-
-
-def check_n_points(n_points: int, minimum: int = 1) -> int:
-    """Return `n_points` as an int from `minimum` to :data:`MAX_POINTS`."""
-    if check_count(n_points, "n_points", minimum) > MAX_POINTS:
-        raise ValueError(f"n_points must be at most {MAX_POINTS:,}, got {n_points:,}")
-    return int(n_points)
-
-
-def _room(candidates: np.ndarray, n_points: int) -> float:
-    """Return the area that the candidates seem to cover.
-
-    The sum over the triangles would count doubled faces and thin plates twice, and wires hardly.
-    """
-    rank = min(_CANDIDATES_IN_REACH + 1, len(candidates))
-    tree = KDTree(candidates, balanced_tree=False)
-    spacing = np.median(tree.query(candidates[:256], k=[rank])[0])
-    return float(spacing**2 * n_points * math.sqrt(3) / 2)
+        samples = samples[eliminate_samples(samples, n_points)]
+    return samples[:, :dim] * size + origin

@@ -1,13 +1,21 @@
 """Centre clouds and give them one size."""
 
+import math
 from typing import Any
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import torch
+from scipy.spatial.distance import pdist
 
 from pointcloud_manifold._validation import as_cloud, check_choice
+from pointcloud_manifold.ops.nearest import nearest_indices
 
 METHODS = ("sphere", "diameter")
+_VALUES_AT_ONCE = 2**15
+#: Differences of larger numbers may overflow.
+_HUGE = np.float64(2.0**1022)
+#: Among so few points, all pairs are measured.
+_FEW_ENDS = 1024
 
 
 def normalize(clouds: Any, method: str = "sphere") -> np.ndarray:
@@ -23,7 +31,7 @@ def normalize(clouds: Any, method: str = "sphere") -> np.ndarray:
     method : {"sphere", "diameter"}
         With "sphere", :math:`s = \max_i |x_i - \bar x|`, as both papers treat their benchmarks.
         With "diameter", :math:`s = \max_{i,j} |x_i - x_j|`, as Lee et al. treat their synthetic
-        shapes; on a round cloud this takes time quadratic in n.
+        shapes.
 
     Returns
     -------
@@ -38,17 +46,22 @@ def normalize(clouds: Any, method: str = "sphere") -> np.ndarray:
     [[-0.5, 0.0], [0.5, 0.0]]
     """
     method, array = check_choice(method, "method", METHODS), as_array(clouds)
-    result = np.empty_like(array)
-    for where in np.ndindex(array.shape[:-2]):
-        cloud = np.subtract(array[where], array[where][0], dtype=np.float64)
-        if (extent := np.abs(cloud).max()) == 0:
+    result = np.empty(array.shape, array.dtype)
+    flat, out = (x.reshape(-1, *array.shape[-2:]) for x in (array, result))
+    step = max(1, _VALUES_AT_ONCE // math.prod(array.shape[-2:]))
+    for start in range(0, len(flat), step):
+        some = flat[start : start + step]
+        some = some / np.where(np.abs(some).max((1, 2), keepdims=True) > _HUGE, 2.0, 1.0)
+        some -= some[:, :1].copy()
+        if not (extents := np.abs(some).max((1, 2), keepdims=True)).all():
+            where = [int(i) for i in np.unravel_index(start + extents.argmin(), array.shape[:-2])]
             raise ValueError(
-                f"clouds{list(where) or ''} has no size: expected at least two distinct points"
+                f"clouds{where or ''} has no size: expected at least two distinct points"
             )
-        cloud /= extent  # Squares can then neither overflow nor vanish.
-        cloud -= cloud.mean(0)
-        size = np.linalg.norm(cloud, axis=1).max() if method == "sphere" else diameter(cloud)
-        result[where] = cloud / size
+        some /= extents  # Squares can then neither overflow nor vanish.
+        some -= some.mean(1, keepdims=True)
+        sizes = _radii(some).max(1) if method == "sphere" else np.array([*map(diameter, some)])
+        np.divide(some, sizes[:, None, None], out=out[start : start + step])
     return result
 
 
@@ -58,10 +71,19 @@ def as_array(clouds: Any) -> np.ndarray:
 
 
 def diameter(cloud: np.ndarray) -> float:
-    """Return the largest distance between two points, in linear memory."""
-    radii = np.linalg.norm(cloud, axis=1)
-    reached = np.linalg.norm(cloud - cloud[radii.argmax()], axis=1).max()
+    """Return the largest distance between two points of a float64 cloud around the origin."""
+    radii = _radii(cloud)
+    reached = _radii(cloud - cloud[radii.argmax()]).max()
     # By the triangle inequality, only points far from the origin can do better.
-    ends = cloud[radii + radii.max() >= reached * (1 - 1e-12)]
-    blocks = (cdist(ends[i : i + 128], ends[i:]).max() for i in range(0, len(ends), 128))
-    return float(max(blocks))
+    rows = radii + radii.max() >= reached * (1 - 1e-12)
+    if len(ends := cloud[rows]) <= _FEW_ENDS:
+        return float(pdist(ends).max(initial=0))
+    # With h(y)^2 = 2 (R^2 - |y|^2), the point (y, h) nearest to (-x, 0) has the y farthest from x.
+    heights = np.sqrt(2 * (radii.max() ** 2 - radii[rows] ** 2))
+    lifted = (torch.from_numpy(x[None]) for x in (np.c_[-ends, 0 * heights], np.c_[ends, heights]))
+    return float(_radii(ends - ends[nearest_indices(*lifted)[0].numpy()]).max())
+
+
+def _radii(points: np.ndarray) -> np.ndarray:
+    # Column by column, as NumPy is slow to sum along a short last axis.
+    return np.sqrt(sum(np.square(column) for column in np.moveaxis(points, -1, 0)))

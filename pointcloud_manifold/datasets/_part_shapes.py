@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pointcloud_manifold._validation import RandomState, as_generator, check_count
+from pointcloud_manifold._validation import RandomState, as_generator
 from pointcloud_manifold.datasets._cloud_set import CloudSet
 from pointcloud_manifold.datasets._normalize import normalize
-from pointcloud_manifold.datasets._shape_sets import _split
+from pointcloud_manifold.datasets._shape_sets import split_names
 from pointcloud_manifold.datasets._surfaces import (
     CONE,
     CUBE,
@@ -106,7 +106,7 @@ def make_part_set(
     >>> data.class_names[1], np.unique(data.parts[1]).tolist()
     ('chair', [2, 3, 4])
     """
-    n_points, split = check_count(n_points, "n_points", minimum=2), _split(sizes)
+    split = split_names(sizes, n_points)
     rng, builders = as_generator(random_state), list(_CATEGORIES.values())
     labels = np.arange(len(split), dtype=np.int64) % len(builders)
     points, parts = np.empty((len(split), n_points, 3)), np.empty((len(split), n_points), np.int64)

@@ -9,11 +9,12 @@ from types import ModuleType
 
 import numpy as np
 
-from pointcloud_manifold._validation import check_choice, check_cloud_shape
+from pointcloud_manifold._validation import PathLike, check_choice, check_cloud_shape
 from pointcloud_manifold.datasets._formats import _numpy, _table
-from pointcloud_manifold.datasets._formats._checks import PathLike, check_size, naming
+from pointcloud_manifold.datasets._formats._checks import naming
 from pointcloud_manifold.datasets._formats._columns import Columns
 from pointcloud_manifold.datasets._formats._polygons import Geometry, check_corners, triangulate
+from pointcloud_manifold.datasets._limits import check_size
 
 TABLES = (".xyz", ".pts", ".txt", ".csv", ".tsv", ".asc", ".xyzi", ".xyzn", ".xyzrgb")
 ARRAYS = (".npy", ".npz")

@@ -4,20 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
 from scipy.spatial import KDTree
 
-from pointcloud_manifold._validation import RandomState, as_cloud, as_generator, check_count
+from pointcloud_manifold._validation import RandomState, as_cloud, as_generator
+from pointcloud_manifold.datasets._limits import check_n_points, check_result
+from pointcloud_manifold.ops.midpoints import midpoints
+from pointcloud_manifold.ops.nearest import nearest_indices
+from pointcloud_manifold.ops.sampling import farthest_points
 
-#: New points go between two points only if each is among the other's this many nearest.
-_NEIGHBOURS = 12
-#: And only if they are at most this many times the local spacing apart.
-_WIDEST = 10
-#: A point is between two others if the way through it turns by an angle of greater cosine.
-_STRAIGHT = 0.4
 #: Neighbours are found again once the widest gap has shrunk to this share.
 _SHRINKAGE = 0.7
 #: Where along its first step a curve is first sampled. Later ones serve if points coincide.
 _PHASES = (0.0, 0.2360679775, 0.1415926536)
+#: Clouds are worked on at a size of two to this power.
+_USUAL_EXPONENT = 30
 
 
 def resample(clouds: Any, n_points: int, random_state: RandomState = None) -> np.ndarray:
@@ -31,12 +33,13 @@ def resample(clouds: Any, n_points: int, random_state: RandomState = None) -> np
     A cloud with too many points keeps an even subset. One with too few keeps all, and gains
     midpoints between mutual near neighbours that have no other point between them. So new points
     lie on the shape to within its spacing, and wide gaps and outliers are not bridged.
-    Time grows as `n_points` times the larger of n and `n_points`; memory is linear.
+    In few dimensions, and on surfaces in many, time is near n log n. Memory is linear.
 
     Parameters
     ----------
     clouds : array-like of shape (..., n, D), or list of array-likes of shapes (n_i, D)
     n_points : int
+        At most ten million.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
         Picks the first point, and breaks ties.
 
@@ -58,14 +61,14 @@ def resample(clouds: Any, n_points: int, random_state: RandomState = None) -> np
     >>> resample([[0.0], [0.0], [4.0], [6.0]], 4).ravel().tolist()
     [0.0, 4.0, 6.0, 2.0]
     """
-    n_points, rng = check_count(n_points, "n_points"), as_generator(random_state)
+    n_points, rng = check_n_points(n_points), as_generator(random_state)
 
     def one(cloud: np.ndarray, name: str) -> np.ndarray:
         points = distinct(cloud)
         if len(points) <= n_points:
             return _fill(points, n_points, rng, name)
         order = rng.permutation(len(points))
-        return points[np.sort(order[_farthest(points[order], np.inf, n_points, 0.0)])]
+        return points[np.sort(order[farthest_points(points[order], n_points)])]
 
     return _each(one, clouds, "clouds", n_points)
 
@@ -84,6 +87,7 @@ def resample_curve(curves: Any, n_points: int, *, closed: bool = True) -> np.nda
     curves : array-like of shape (..., n, D), or list of array-likes of shapes (n_i, D)
         Points in their order along each curve. They may repeat.
     n_points : int
+        At most ten million.
     closed : bool
         Whether the last point is joined to the first.
 
@@ -97,7 +101,7 @@ def resample_curve(curves: Any, n_points: int, *, closed: bool = True) -> np.nda
     >>> resample_curve([[0, 0], [3, 0], [3, 1], [0, 1]], 4).tolist()
     [[0.0, 0.0], [2.0, 0.0], [3.0, 1.0], [1.0, 1.0]]
     """
-    n_points = check_count(n_points, "n_points", minimum=2)
+    n_points = check_n_points(n_points, minimum=2)
 
     def one(curve: np.ndarray, name: str) -> np.ndarray:
         corners = np.concatenate([curve, curve[:1]]) if closed else curve
@@ -120,9 +124,7 @@ def resample_curve(curves: Any, n_points: int, *, closed: bool = True) -> np.nda
 
 def distinct(cloud: np.ndarray) -> np.ndarray:
     """Return the first of each point's repeats, in their order."""
-    order = np.lexsort(cloud.T)
-    ordered = cloud[order]
-    return cloud[np.sort(order[np.append(True, (ordered[1:] != ordered[:-1]).any(1))])]
+    return cloud[~pd.DataFrame(cloud).duplicated().to_numpy()]
 
 
 def _each(
@@ -133,6 +135,7 @@ def _each(
         isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
     )
     if listed and len(value) and _is_nested(value[0]):
+        check_result((len(value), n_points))
         parts = [_each(function, x, f"{name}[{i}]", n_points) for i, x in enumerate(value)]
         for index, part in enumerate(parts):
             if part.shape != parts[0].shape:
@@ -142,9 +145,12 @@ def _each(
                 )
         return np.stack(parts)
     array = as_cloud(value, name).detach().cpu().double().numpy()
-    result = np.empty((*array.shape[:-2], n_points, array.shape[-1]))
+    result = np.empty(check_result((*array.shape[:-2], n_points, array.shape[-1])))
     for where in np.ndindex(array.shape[:-2]):
-        result[where] = function(array[where], f"{name}{list(where) or ''}")
+        # Scaled by a power of two, which is exact, squares neither overflow nor vanish.
+        shift = np.frexp(np.abs(array[where]).max())[1] - _USUAL_EXPONENT
+        cloud = function(np.ldexp(array[where], -shift), f"{name}{list(where) or ''}")
+        result[where] = np.ldexp(cloud, shift)
     return result
 
 
@@ -155,23 +161,12 @@ def _is_nested(item: Any) -> bool:
     return np.ndim(item) > 1
 
 
-def _farthest(candidates: np.ndarray, gaps: Any, count: int, least: float) -> list[int]:
-    """Pick up to `count` candidates, which start at `gaps`, while any gap is at least `least`."""
-    columns, squared = candidates.T.copy(), np.full(len(candidates), np.square(gaps))
-    chosen: list[int] = []
-    while len(chosen) < count and squared[best := int(squared.argmax())] >= least**2:
-        chosen.append(best)
-        np.minimum(squared, np.square(columns - columns[:, best, None]).sum(0), out=squared)
-        squared[best] = -1
-    return chosen
-
-
 def _fill(points: np.ndarray, n_points: int, rng: np.random.Generator, name: str) -> np.ndarray:
     """Add midpoints to distinct `points`, in the widest gaps first."""
     while len(points) < n_points:
-        tree = KDTree(points)
-        middles = rng.permutation(_midpoints(points, tree)) if len(points) > 1 else points
-        gaps = tree.query(middles)[0]
+        middles = rng.permutation(midpoints(points)) if len(points) > 1 else points
+        rows = nearest_indices(*(torch.from_numpy(x[None]) for x in (middles, points)))[0].numpy()
+        gaps = np.linalg.norm(middles - points[rows], axis=1)
         if not gaps.any():
             raise ValueError(
                 f"{name} has room for only {len(points)} distinct point(s), not {n_points}: "
@@ -179,22 +174,6 @@ def _fill(points: np.ndarray, n_points: int, rng: np.random.Generator, name: str
             )
         least = _SHRINKAGE * gaps.max()
         middles, gaps = middles[gaps >= least], gaps[gaps >= least]
-        chosen = _farthest(middles, gaps, n_points - len(points), least)
+        chosen = farthest_points(middles, n_points - len(points), gaps, least)
         points = np.concatenate([points, middles[chosen]])
     return points
-
-
-def _midpoints(points: np.ndarray, tree: KDTree) -> np.ndarray:
-    """Return the midpoints of mutual neighbours that have no other point between them."""
-    near = tree.query(points, k=range(2, min(_NEIGHBOURS + 1, len(points)) + 1))[1]
-    own = np.arange(len(points))[:, None]
-    steps = points[near] - points[:, None]
-    onward = steps[:, None] - steps[:, :, None]
-    lengths = np.linalg.norm(steps, axis=2)[..., None] * np.linalg.norm(onward, axis=3)
-    blocked = (np.einsum("nkd,nkjd->nkj", steps, onward) > _STRAIGHT * lengths).any(1)
-    edges = (own < near) & (near[near] == own[..., None]).any(-1) & ~blocked
-    # In a small cluster, even a far point is among the nearest: so compare with the local spacing.
-    gaps = np.linalg.norm(steps, axis=2)
-    spacing = np.maximum(gaps[:, (gaps.shape[1] - 1) // 4], np.median(gaps[:, 0]))
-    edges &= gaps <= _WIDEST * np.minimum(spacing[own], spacing[near])
-    return (points[:, None] + steps / 2)[edges]

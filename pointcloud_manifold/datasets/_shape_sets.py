@@ -6,6 +6,7 @@ import numpy as np
 
 from pointcloud_manifold._validation import RandomState, check_choice, check_count
 from pointcloud_manifold.datasets._cloud_set import CloudSet
+from pointcloud_manifold.datasets._limits import check_n_points, check_result
 from pointcloud_manifold.datasets._shapes import make_shapes
 
 _HEIGHTS = {"short": (0.125, 0.33), "normal": (0.33, 3.0), "tall": (3.0, 8.0)}
@@ -37,7 +38,7 @@ def make_interpolation_set(
     >>> data["val"].labels.tolist(), data.class_names
     ([0, 1, 2], ('cylinder', 'cone', 'ellipsoid'))
     """
-    classes, split = ("cylinder", "cone", "ellipsoid"), _split(sizes)
+    classes, split = ("cylinder", "cone", "ellipsoid"), split_names(sizes, n_points)
     shapes = make_shapes(len(split), n_points, classes=classes, random_state=random_state)
     return CloudSet(*shapes, classes, up_axis=2, split=split)
 
@@ -74,7 +75,7 @@ def make_clustering_set(
     >>> data["train"].points.shape
     (6, 32, 3)
     """
-    classes, split = ("elliptic_cone", "ellipsoid", "box"), _split(sizes)
+    classes, split = ("elliptic_cone", "ellipsoid", "box"), split_names(sizes, n_points)
     if np.shape(heights) != (3,):
         raise ValueError(f"heights must name one for each of {classes}, got {heights!r}")
     spans = [_HEIGHTS[check_choice(height, "each of heights", _HEIGHTS)] for height in heights]
@@ -88,7 +89,10 @@ def make_clustering_set(
     return CloudSet(*shapes, classes, up_axis=2, split=split)
 
 
-def _split(sizes: Sequence[int]) -> np.ndarray:
+def split_names(sizes: Sequence[int], n_points: int) -> np.ndarray:
+    """Return the split of each shape, if a set of these sizes is within the limits."""
     if np.shape(sizes) != (3,) or not any(sizes):
         raise ValueError(f"sizes must be (train, val, test) and not all 0, got {sizes!r}")
-    return np.repeat(["train", "val", "test"], [check_count(n, "each of sizes", 0) for n in sizes])
+    counts = [check_count(n, "each of sizes", 0) for n in sizes]
+    check_result((sum(counts), check_n_points(n_points, minimum=2), 3))
+    return np.repeat(["train", "val", "test"], counts)

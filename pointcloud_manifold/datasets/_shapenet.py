@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial import KDTree
 
-from pointcloud_manifold._validation import RandomState
+from pointcloud_manifold._validation import PathLike, RandomState
 from pointcloud_manifold.datasets._cloud_set import CloudSet, check_split, stored_labels
 from pointcloud_manifold.datasets._collect import Collector
-from pointcloud_manifold.datasets._formats._checks import PathLike, check_size, naming
+from pointcloud_manifold.datasets._formats._checks import naming
 from pointcloud_manifold.datasets._formats._text import Layout, Text, read_rows
+from pointcloud_manifold.datasets._limits import check_size
 
 _SPLITS = ("train", "val", "test")
 #: The categories in their usual order, and how many parts each has.

@@ -12,9 +12,10 @@ from pointcloud_manifold._validation import (
     check_positive,
 )
 from pointcloud_manifold.datasets import _surfaces
+from pointcloud_manifold.datasets._limits import check_n_points, check_result
 from pointcloud_manifold.datasets._normalize import diameter
 from pointcloud_manifold.ops import _threads
-from pointcloud_manifold.ops.sampling import eliminate_samples
+from pointcloud_manifold.ops.sampling import CANDIDATES_PER_POINT, eliminate_samples
 
 #: The names of the shape classes.
 SHAPE_CLASSES = ("cylinder", "cone", "elliptic_cone", "ellipsoid", "box")
@@ -33,7 +34,6 @@ _RANGES: dict[str, dict[str, tuple[float, float]]] = {
     "ellipsoid": {"width": (0.03, 0.12), "depth": (0.03, 0.12), "height": (0.03, 0.12)},
     "box": {"width": (1, 1), "depth": (0.33, 3), "height": (0.33, 3)},
 }
-_CANDIDATES_PER_POINT = 5
 
 
 def make_shape(
@@ -76,7 +76,7 @@ def make_shape(
     Appendix D.1. Yuksel, "Sample Elimination for Generating Poisson Disk Sample Sets".
     """
     kind = check_choice(kind, "kind", SHAPE_CLASSES)
-    n_points = check_count(n_points, "n_points", minimum=2)
+    n_points = check_n_points(n_points, minimum=2)
     given = {"radius": radius, "width": width, "depth": depth, "height": height}
     sizes = {name: _check_size(kind, name, s) for name, s in given.items() if s is not None}
     return _sample(kind, sizes, n_points, as_generator(random_state))
@@ -128,15 +128,15 @@ def make_shapes(
     Appendix D.1.
     """
     n_shapes = check_count(n_shapes, "n_shapes")
-    n_points = check_count(n_points, "n_points", minimum=2)
+    n_points = check_n_points(n_points, minimum=2)
     if isinstance(classes, str) or len(classes) == 0:
         raise ValueError(f"classes must be a non-empty sequence of class names, got {classes!r}")
     kinds = [check_choice(kind, "each of classes", SHAPE_CLASSES) for kind in classes]
     bounds = _merge_ranges(ranges or {})
+    clouds = np.empty(check_result((n_shapes, n_points, 3)))
     labels = np.arange(n_shapes, dtype=np.int64) % len(kinds)
     # A seed for each shape keeps the result independent of the number of threads.
     seeds = as_generator(random_state).integers(2**63, size=n_shapes)
-    clouds = np.empty((n_shapes, n_points, 3))
 
     def task(start: int, stop: int) -> None:
         for index in range(start, stop):
@@ -177,7 +177,7 @@ def _sample(
     )
     stretch = extents / extents.max()
     candidates, area = _surfaces.sample_surface(
-        _SURFACES[kind], stretch, _CANDIDATES_PER_POINT * n_points, rng
+        _SURFACES[kind], stretch, CANDIDATES_PER_POINT * n_points, rng
     )
     # Two faces much closer together than the points are offer the room of one.
     thickness, spacing = 2 * stretch.min(), np.sqrt(area / n_points)

@@ -5,9 +5,9 @@ from typing import IO, Any
 import numpy as np
 
 from pointcloud_manifold._atomic import replacing
-from pointcloud_manifold._validation import as_cloud
+from pointcloud_manifold._validation import PathLike, as_cloud
 from pointcloud_manifold.datasets._formats import _table
-from pointcloud_manifold.datasets._formats._checks import PathLike, naming
+from pointcloud_manifold.datasets._formats._checks import naming
 from pointcloud_manifold.datasets._read import ARRAYS, TABLES, format_module, suffix_of
 
 _NEEDS_MORE = {

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 
 from pointcloud_manifold._validation import check_count, check_positive
 from pointcloud_manifold.learning._distortion import latent_dim, metric_matrices
+from pointcloud_manifold.ops.sampling import farthest_points
 from pointcloud_manifold.plot._canvas import as_like, as_points, canvas, include, is_solid
 from pointcloud_manifold.plot._colors import as_palette, name_classes
 
@@ -154,7 +155,9 @@ def metric_ellipses(
     """
     codes = as_points(codes, "codes", ("N",))
     codes = as_like(codes, "codes", (len(codes), _drawable_dim(latent)))
-    codes = _far_apart(codes, check_count(n_shown, "n_shown"))
+    if len(codes) > (n_shown := check_count(n_shown, "n_shown")):
+        scaled = codes / (np.abs(codes).max() or 1)
+        codes = codes[np.sort(farthest_points(scaled, n_shown, least=1e-15))]
     with _map(ax, codes) as ax:
         values, directions = np.linalg.eigh(metric_matrices(latent, codes))
         if not values.any():
@@ -215,17 +218,6 @@ def _drawable_dim(latent: Any) -> int:
     if (dim := latent_dim(latent)) not in (2, 3):
         raise ValueError(f"latent must have dimension 2 or 3 to be drawn, got {dim}")
     return dim
-
-
-def _far_apart(codes: np.ndarray, count: int) -> np.ndarray:
-    """Return up to `count` of the codes, by farthest-point sampling."""
-    if len(codes) <= count:
-        return codes
-    rows, gaps = [], np.full(len(codes), np.inf)
-    for _ in range(count):
-        rows.append(gaps.argmax())
-        gaps = np.minimum(gaps, np.square(codes - codes[rows[-1]]).sum(1))
-    return codes[np.unique(rows)]
 
 
 def _rings(ax: Axes, centres: np.ndarray, semi_axes: np.ndarray, style: dict[str, Any]) -> Axes:

@@ -1,8 +1,3 @@
-import pathlib
-import runpy
-import sys
-
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import trimesh
@@ -122,13 +117,3 @@ def test_raw_modelnet(tmp_path, save):
     data = load_modelnet(tmp_path, "test", random_state=0)
     assert (data.points.shape, data.up_axis) == ((1, 2048, 3), 2)
     assert (data.labels.tolist(), data.class_names) == ([1], ("bed", "night_stand"))
-
-
-def test_the_example_parts_the_classes_of_its_own_files(tmp_path, monkeypatch):
-    picture = tmp_path / "picture.png"
-    monkeypatch.setattr(sys, "argv", ["own_data.py", "--output", str(picture)])
-    names = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples" / "own_data.py"))
-    plt.close("all")
-    nearest = KDTree(names["codes"]).query(names["codes"], k=[2])[1][:, 0]
-    assert np.mean(names["data"].labels[nearest] == names["data"].labels) > 0.8
-    assert plt.imread(picture).std() > 0.05

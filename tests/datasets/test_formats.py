@@ -10,7 +10,7 @@ import pytest
 import torch
 import trimesh
 
-from pointcloud_manifold.datasets import read_cloud, read_mesh, write_cloud
+from pointcloud_manifold.datasets import _limits, read_cloud, read_mesh, write_cloud
 from pointcloud_manifold.datasets._formats import _checks, _ply
 
 # A triangle beside a square, and one vertex that neither uses: an area of 6 + 16.
@@ -235,7 +235,7 @@ def test_a_file_cut_anywhere_is_whole_or_refused(name, save):
 
 
 def test_the_size_limit(save, refused, monkeypatch):
-    monkeypatch.setattr(_checks, "MAX_BYTES", 1000)
+    monkeypatch.setattr(_limits, "MAX_BYTES", 1000)
     refused(save("a.xyz", ROWS * 20), "the file takes")
     refused(save("a.npz", npz(points=np.zeros((99, 3)))), "the array takes")
 

@@ -2,16 +2,11 @@
 
 import contextlib
 import csv
-import os
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import TypeAlias
 
-PathLike: TypeAlias = str | os.PathLike[str]
-
-#: No file, and no array unpacked from one, may be larger.
-MAX_BYTES = 2**34
+from pointcloud_manifold._validation import PathLike
 
 
 class FileError(ValueError):
@@ -29,12 +24,6 @@ def naming(path: PathLike) -> Iterator[None]:
         raise FileError(f"{path}: {error}") from error
     except (EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
         raise FileError(f"{path}: it is cut short or damaged ({error})") from error
-
-
-def check_size(n_bytes: int, what: str) -> None:
-    """Refuse more than :data:`MAX_BYTES`."""
-    if n_bytes > MAX_BYTES:
-        raise ValueError(f"{what} takes {n_bytes:,} bytes, more than the limit of {MAX_BYTES:,}")
 
 
 def check_promise(promised: int, held: int, what: str) -> None:

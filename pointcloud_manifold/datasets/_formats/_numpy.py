@@ -8,13 +8,14 @@ from typing import IO
 import numpy as np
 
 from pointcloud_manifold._validation import check_cloud_shape
-from pointcloud_manifold.datasets._formats._checks import check_promise, check_size
+from pointcloud_manifold.datasets._formats._checks import check_promise
 from pointcloud_manifold.datasets._formats._columns import (
     Columns,
     chosen_columns,
     pick_columns,
     stack_columns,
 )
+from pointcloud_manifold.datasets._limits import check_size
 
 _USUAL_KEYS = ("points", "xyz", "vertices", "cloud", "point_cloud", "pointcloud", "pos", "coords")
 
