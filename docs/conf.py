@@ -13,15 +13,17 @@ release = pointcloud_manifold.__version__
 extensions = [
     "sphinx.ext.autodoc",
     "sphinx.ext.autosummary",
+    "sphinx.ext.mathjax",
+    "sphinx-mathjax-offline",
     "numpydoc",
     "sphinx_gallery.gen_gallery",
     "api_pages",
     "example_pages",
-    "mathml",
 ]
 exclude_patterns = ["_build", "_templates", "generated/scripts"]
 templates_path = ["_templates"]
 default_role = "literal"
+smartquotes = False  # They would curl the quotes of default="pointnet".
 
 add_module_names = False
 autodoc_typehints = "none"
@@ -50,7 +52,6 @@ html_title = project
 html_static_path = ["_static"]
 html_css_files = ["site.css"]
 html_copy_source = False
-html_math_renderer = "mathml"
 html_sidebars = {"index": [], "getting_started": []}
 html_theme_options = {
     "navbar_align": "left",

@@ -68,11 +68,12 @@ def draw(model, clouds, codes, labels, names, paths):
     steps = np.stack([path[:: (len(path) - 1) // (N_SHOWN - 1)] for path, _ in paths.values()])
     shapes = np.stack([model.inverse_transform(row) for row in steps])
     colors = pcm.plot.class_colors(pcm.learning.class_distances(shapes, clouds, labels))
-    rows = right.subplots(len(paths), N_SHOWN)
+    rows = right.subfigures(len(paths))
     for index, (name, (path, length)) in enumerate(paths.items()):
         pcm.plot.latent_path(path, ax, linestyle=STYLES[name], label=name)
-        pcm.plot.strip(shapes[index], rows[index], color=colors[index], frame=shapes, s=4)
-        rows[index, 0].set_title(f"{name} path: Fisher length {length:.2f}", loc="left")
+        panels = rows[index].subplots(1, N_SHOWN)
+        pcm.plot.strip(shapes[index], panels, color=colors[index], frame=shapes, s=4)
+        rows[index].suptitle(f"{name} path: Fisher length {length:.2f}", x=0.02, ha="left")
     ax.set_title("Latent space")
     left.legend(loc="outside lower center", ncols=2, markerscale=2, frameon=False)
     return figure

@@ -1,6 +1,9 @@
-"""Keep the API pages to the names of today, and to the methods that this package defines."""
+"""Keep the API pages to the names of today, and to the methods that matter here."""
 
 import shutil
+
+#: geomstats' own methods that users of our classes need. They call our solvers and metrics.
+FROM_GEOMSTATS = {"equip_with_metric", "exp", "geodesic", "norm"}
 
 
 def remove_old_pages(app, config):
@@ -9,12 +12,9 @@ def remove_old_pages(app, config):
 
 def skip_foreign(app, what, name, member, skip, options):
     """Leave out what a class inherits from torch, geomstats, Lightning or scikit-learn."""
-    module = getattr(getattr(member, "fget", member), "__module__", None) or ""
-    return (
-        skip
-        or ((callable(member) or isinstance(member, property))
-        and not module.startswith("pointcloud_manifold"))
-    )
+    function = getattr(member, "fget", member)
+    ours = str(getattr(function, "__module__", "")).startswith("pointcloud_manifold")
+    return skip or (callable(function) and not ours and name not in FROM_GEOMSTATS)
 
 
 def setup(app):
