@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -22,13 +21,19 @@ _RESIDUAL = 1e-6
 #: Systems up to the first size are factorized at once; up to the second, if iterating is too slow.
 _SMALL, _MEDIUM = 200, 6144
 _MAX_ITERATIONS = 20_000
+#: Entries of the matrices that are factorized at once.
+_MATRIX_ENTRIES = 2**24
 #: The quadrature of shots and short paths, whose forces amplify a lattice's ripple.
 _SHOT_RTOL = 1e-3
 #: A path is short if no point moves by more bandwidths than this, beside the cloud's mean move.
 _SHORT = 1.5
 _SHORT_RTOL = 2e-3
+#: A path is vast if a point moves by more bandwidths than this.
+_VAST = 256
 #: The midpoint rule errs by about this times the fourth power of a move in bandwidths.
 _GUARD = 1 / 48
+#: Solvers keep some vectors in float32.
+_MAX_SIGMA = 1e20
 
 
 @dataclass(frozen=True)
@@ -40,18 +45,25 @@ class CloudMetric:
     scale: float = 1.0
     #: Whether paths are so long that points can pass each other.
     far: bool = False
+    #: Whether they are so long that no affordable grid has steps below a bandwidth.
+    capped: bool = False
     rtol: float = 1e-2
-    has_kinks = False
 
     @property
     def batch_size(self) -> int:
         """The number of clouds to evaluate at once."""
         return max(8, _POINTS_AT_ONCE // self.shape[0])
 
-    @property
+    @functools.cached_property
     def ceiling(self) -> float:
         """The upper bound ``scale / (n sigma^2)`` of the metric's eigenvalues."""
-        return self.scale / (self.shape[0] * self.form.sigma**2)
+        sigma = self.form.sigma
+        if not 1 / _MAX_SIGMA < sigma < _MAX_SIGMA:
+            raise ValueError(
+                f"bandwidth must lie between {1 / _MAX_SIGMA:g} and {_MAX_SIGMA:g} for the "
+                f"solvers, got {sigma:g}: change the clouds' unit"
+            )
+        return self.scale / (self.shape[0] * sigma**2)
 
     def fixed(self, rtol: float = 1.0) -> "CloudMetric":
         """Return the metric on one quadrature for all directions, at least as tight as `rtol`."""
@@ -69,12 +81,17 @@ class CloudMetric:
 
     def matrix(self, points: Tensor) -> Tensor:
         """Return ``H``, of shape ``(B, n D, n D)``."""
-        return self.form.matrix(points.unflatten(1, self.shape)).mul_(self.scale)
+        matrix = self.form.matrix(points.unflatten(1, self.shape))
+        return matrix if self.scale == 1 else matrix * self.scale
 
     @torch.no_grad()
     def solve(self, points: Tensor, covectors: Tensor, guess: Tensor, damping: float) -> Tensor:
         """Return v with ``H v + damping ceiling (v - guess) = covectors``."""
         metric, size, shift = self.fixed(), points.shape[1], damping * self.ceiling
+        if size <= _SMALL and len(points) * size**2 <= _MATRIX_ENTRIES:
+            matrix = metric.matrix(points)
+            matrix.diagonal(0, 1, 2).add_(shift)
+            return torch.linalg.solve(matrix, covectors.add(guess, alpha=shift))
         targets = covectors - metric.apply(points, guess)
         steps, rows = conjugate_gradients(
             lambda rows, x: metric.apply(points[rows], x) + shift * x,
@@ -87,27 +104,24 @@ class CloudMetric:
                 f"the metric is too near singular to invert for {self.shape[0]} points: "
                 "expected a smaller bandwidth, or fewer points"
             )
-        for some in rows.split(max(1, 2**24 // size**2)) if len(rows) else ():
+        for some in rows.split(max(1, _MATRIX_ENTRIES // size**2)) if len(rows) else ():
             matrix = metric.matrix(points[some])
             matrix.diagonal(0, 1, 2).add_(shift)
             steps[some] = torch.linalg.solve(matrix, targets[some])
         return guess + steps
-
-    def inverse(self, points: Tensor, damping: float) -> Callable[[Tensor, Tensor], Tensor]:
-        """Return `solve` as a function of the covectors and the guess."""
-        return functools.partial(self.solve, points, damping=damping)
 
     def segments(self, paths: Tensor, guarded: bool = False) -> Tensor:
         """Return the squared lengths ``(B, T)`` of the segments of `paths` ``(B, T + 1, n D)``."""
         steps = paths.diff(dim=1)
         clouds = torch.add(paths[:, :-1], steps, alpha=0.5).view(-1, *self.shape)
         moves = steps.view(-1, 1, *self.shape)
-        if self.far:  # The tolerance is wide, and float32 is twice as fast.
-            moves = moves.float()
-        squares = self.form.gram(clouds, moves).flatten().to(paths)
+        # The tolerance of far paths is wide, and float32 is twice as fast.
+        squares = self.form.gram(clouds, moves.float() if self.far else moves).flatten().to(paths)
         if guarded and self.far:
-            quartic = self._squared_moves(moves[:, 0]).square().mean(1)
-            squares = squares + _GUARD * quartic.to(paths)
+            squares = squares + _GUARD * self._squared_moves(moves[:, 0]).square().mean(1)
+            if self.capped:  # No segment is longer than if all its points stood alone.
+                alone = (moves @ self.form.frame.to(moves)).square().sum(3).mean((1, 2))
+                squares = squares.minimum(alone)
         return squares.view(len(paths), -1) * self.scale
 
     def held(self) -> AbstractContextManager[None]:
@@ -131,10 +145,12 @@ class CloudMetric:
     def suited_to(self, starts: Tensor, ends: Tensor) -> list[tuple[Tensor, "CloudMetric"]]:
         """Split pairs into long paths, and short ones, which are cheap to solve precisely."""
         self._check_has_geodesics()
-        short = self._squared_moves((ends - starts).unflatten(1, self.shape)).amax(1) <= _SHORT**2
+        moves = self._squared_moves((ends - starts).unflatten(1, self.shape)).amax(1)
+        short, vast = moves <= _SHORT**2, moves > _VAST**2
         return [
             (short, dataclasses.replace(self.fixed(_SHOT_RTOL), rtol=_SHORT_RTOL)),
-            (~short, dataclasses.replace(self, far=True)),
+            (~short & ~vast, dataclasses.replace(self, far=True)),
+            (vast, dataclasses.replace(self, far=True, capped=True)),
         ]
 
     def suited_to_shots(
@@ -145,6 +161,7 @@ class CloudMetric:
         return [(starts.new_ones(len(starts), dtype=torch.bool), self.fixed(_SHOT_RTOL))]
 
     def _check_has_geodesics(self) -> None:
+        _ = self.ceiling  # It refuses a bandwidth that is out of range.
         if self.form.quadrature == "points":
             raise ValueError(
                 "geodesics between clouds need quadrature='integral', got 'points', under which "

@@ -2,17 +2,20 @@
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pointcloud_manifold.fisher._freezing import frozen
+from pointcloud_manifold.fisher._freezing import TURN, frozen, kept_frozen
 from pointcloud_manifold.fisher._jacobian import by_forward_mode, by_two_backward_passes
 from pointcloud_manifold.ops import dispatch
 
 _N_PROBES = 12
+#: Its attribute `decoder` is the one that this thread holds.
+_HELD = threading.local()
 
 
 class Decoder:
@@ -35,17 +38,25 @@ class Decoder:
     @property
     def eps(self) -> float:
         """The rounding error of the coarsest numbers that the decoder is known to compute with."""
-        return max(torch.finfo(tensor.dtype).eps for tensor in self._tensors)
+        return max(torch.finfo(dtype).eps for dtype in {x.dtype for x in self._tensors})
+
+    def held(self) -> contextlib.AbstractContextManager[None]:
+        """Keep the decoder frozen: for a run of calls, or a backward pass that runs it again."""
+        return contextlib.nullcontext() if getattr(_HELD, "decoder", None) is self else self._hold()
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Keep the decoder frozen, also for a backward pass that runs it again."""
-        with frozen(self.function), dispatch.no_autocast():
-            yield
+    def _hold(self) -> Iterator[None]:
+        outer = getattr(_HELD, "decoder", None)
+        with kept_frozen(self.function), dispatch.no_autocast():
+            try:
+                _HELD.decoder = self
+                yield
+            finally:
+                _HELD.decoder = outer
 
     def __call__(self, codes: Tensor) -> Tensor:
         """Return the clouds; they may hold NaN where the codes are outside the domain."""
-        with self.held():
+        with self.held(), TURN:
             # The copy is for decoders that work in place; the twin, for those that squeeze.
             rows = codes.expand(2, -1) if len(codes) == 1 else codes
             clouds = self.function(rows.to(self._tensors[0], copy=True))
@@ -60,7 +71,7 @@ class Decoder:
         if clouds.dtype not in (torch.float32, torch.float64):
             raise ValueError(
                 f"decoder must return float32 or float64 clouds, got {clouds.dtype}, "
-                "which is too coarse to differentiate"
+                "which is too coarse to differentiate: use decoder.float()"
             )
         return clouds[:1] if len(codes) == 1 else clouds
 
@@ -70,7 +81,7 @@ class Decoder:
         n_codes, m, _ = vectors.shape
         copies, directions = codes.repeat_interleave(m, 0), vectors.flatten(0, 1).to(codes)
         # The fused attention kernels have no second derivative.
-        with self.held(), sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
+        with self.held(), TURN, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
             if self.forward_mode:
                 clouds, images = by_forward_mode(self, copies, directions)
                 if wanted and not codes.requires_grad:  # Then one plain backward pass will do.
@@ -95,6 +106,7 @@ class Decoder:
             called: dict[nn.Module, None] = {}
             with (
                 self.held(),
+                TURN,
                 nn.modules.module.register_module_forward_pre_hook(
                     lambda module, _, called=called: called.setdefault(module)
                 ),

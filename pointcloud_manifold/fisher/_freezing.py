@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-# Modes are switched in place, so calls must not overlap.
-_LOCK = threading.RLock()
+#: Gives calls to users' modules their turns: these may switch settings of the whole process.
+TURN = threading.RLock()
+#: The calls that keep a flag switched off, by its owner's id. The last to leave puts it back.
+_HOLDERS: dict[int, set[object]] = {}
 
 
 def _modules_in(function: object, depth: int = 2) -> list[nn.Module]:
@@ -31,33 +33,56 @@ def _modules_in(function: object, depth: int = 2) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def frozen(function: Callable, gradients: bool = False) -> Iterator[dict[nn.Module, bool]]:
+    """Do as `kept_frozen` does, while other threads wait for their `TURN`."""
+    with TURN, kept_frozen(function, gradients) as modes:
+        yield modes
+
+
+@contextlib.contextmanager
+def kept_frozen(function: Callable, gradients: bool = False) -> Iterator[dict[nn.Module, bool]]:
     """Put the modules of `function` in evaluation mode; only with `gradients` do they get any.
 
-    Yields the modules, in a mapping that grows as more are called.
+    Yields the modules with their former modes, in a mapping that grows as more are called.
+    Threads may overlap in this context.
     """
     modes: dict[nn.Module, bool] = {}
-    trainable: list[nn.Parameter] = []
-    thread = threading.get_ident()
+    flags: list[tuple[object, str]] = []
+    thread, call = threading.get_ident(), object()
+
+    def switch_off(owner: object, flag: str) -> None:
+        if getattr(owner, flag) or id(owner) in _HOLDERS:
+            flags.append((owner, flag))
+            _HOLDERS.setdefault(id(owner), set()).add(call)
+            setattr(owner, flag, False)
 
     def freeze(root: nn.Module, _: object = None) -> None:
         if root not in modes and threading.get_ident() == thread:
-            for module in root.modules():
-                modes.setdefault(module, module.training)
-                module.training = False
-            for parameter in root.parameters():
-                if parameter.requires_grad and not gradients:
-                    trainable.append(parameter)
-                    parameter.requires_grad_(False)
+            with TURN:
+                for module in root.modules():
+                    modes.setdefault(module, module.training)
+                    switch_off(module, "training")
+                for parameter in () if gradients else root.parameters():
+                    switch_off(parameter, "requires_grad")
 
-    with _LOCK, contextlib.ExitStack() as hooks:
-        try:
+    def thaw() -> None:
+        with TURN:
+            for owner, flag in flags:
+                if (holders := _HOLDERS.get(id(owner))) is not None:
+                    holders.discard(call)
+                    if not holders:
+                        setattr(owner, flag, True)
+                        del _HOLDERS[id(owner)]
+
+    try:
+        with contextlib.ExitStack() as hooks:
             for root in _modules_in(function):
                 freeze(root)
             if not isinstance(function, nn.Module):  # Others show themselves by being called.
                 hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(freeze))
             yield modes
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-            for parameter in trainable:
-                parameter.requires_grad_(True)
+    finally:
+        try:
+            thaw()
+        except KeyboardInterrupt:
+            thaw()
+            raise

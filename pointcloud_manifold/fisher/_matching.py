@@ -2,11 +2,8 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
 
-#: The assignment takes a matrix of all pairs, and up to cubic time.
-MAX_POINTS = 10_000
+from pointcloud_manifold.ops.assignment import MAX_POINTS, assign
 
 
 def match_rows(a: NDArray, b: NDArray, frame: NDArray) -> tuple[NDArray, NDArray]:
@@ -24,4 +21,4 @@ def match_rows(a: NDArray, b: NDArray, frame: NDArray) -> tuple[NDArray, NDArray
         return match_rows(b, a, frame)[::-1]
     # Moving a cloud as a whole changes the cost of all assignments alike.
     x, y = ((rows - rows.mean(0)) @ frame for rows in (a[first], b[second]))
-    return first, second[linear_sum_assignment(cdist(x, y, "sqeuclidean"))[1]]
+    return first, second[assign(x, y)]

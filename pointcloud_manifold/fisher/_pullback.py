@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -32,7 +31,6 @@ class Pullback:
     scale: float = 1.0
     tangents: bool = False
     rtol: float = 2e-3
-    has_kinks = True
 
     @property
     def batch_size(self) -> int:
@@ -49,11 +47,7 @@ class Pullback:
             return vectors @ vectors.mT
         size, parts = max(1, self.batch_size // vectors.shape[1]), []
         for codes, directions in zip(points.split(size), vectors.split(size), strict=True):
-            pushed = [
-                self.decoder.push_forward(codes, part)
-                for part in directions.split(self.batch_size, dim=1)
-            ]
-            clouds, images = pushed[0][0], torch.cat([part for _, part in pushed], 1)
+            clouds, images = self._push_forward(codes, directions)
             if not (finite := _finite(clouds) & _finite(images)).all():
                 raise ValueError(
                     "decoder or its derivative is NaN or infinite at the code "
@@ -70,7 +64,7 @@ class Pullback:
         return self.gram(points, identity.expand(n_points, dim, dim))
 
     def held(self) -> AbstractContextManager[None]:
-        """Return the context in which to differentiate `segments`."""
+        """Return the context in which the decoder stays frozen."""
         return self.decoder.held()
 
     def rough_matrix(self, points: Tensor) -> Tensor:
@@ -89,36 +83,27 @@ class Pullback:
     @torch.no_grad()
     def solve(self, points: Tensor, covectors: Tensor, guess: Tensor, damping: float) -> Tensor:
         """Return v with ``G v + damping diag(G) (v - guess) = covectors``."""
-        return self.inverse(points, damping)(covectors, guess)
-
-    def inverse(self, points: Tensor, damping: float) -> Callable[[Tensor, Tensor], Tensor]:
-        """Return `solve` as a function of the covectors and the guess."""
         matrix = self.matrix(points)
         diagonal = matrix.diagonal(0, 1, 2)
         damped = matrix + torch.where(diagonal > 0, damping * diagonal, 1.0).diag_embed()
-
-        def solve(covectors: Tensor, guess: Tensor) -> Tensor:
-            return guess + torch.linalg.solve(
-                damped, covectors - (matrix @ guess[..., None])[..., 0]
-            )
-
-        return solve
+        return guess + torch.linalg.solve(damped, covectors - (matrix @ guess[..., None])[..., 0])
 
     def segments(self, paths: Tensor, guarded: bool = False) -> Tensor:
         """Return the squared lengths ``(B, T)`` of the segments of `paths` ``(B, T + 1, dim)``."""
-        if self.tangents:
-            middles, steps = (paths[:, 1:] + paths[:, :-1]) / 2, paths.diff(dim=1)
-            if self.decoder.forward_mode:  # It has no second derivative; such paths hardly bend.
-                middles = middles.detach()
-            clouds, moves = self.decoder.push_forward(
-                middles.flatten(0, 1), steps.flatten(0, 1)[:, None]
-            )
-        else:
-            nodes = self.decoder(paths.flatten(0, 1)).unflatten(0, paths.shape[:2])
-            moves = nodes.diff(dim=1)
-            clouds = torch.add(nodes[:, :-1], moves, alpha=0.5).flatten(0, 1)
-            moves = moves.flatten(0, 1)[:, None]
-        return self._gram_where_defined(clouds, moves).view(len(paths), -1).to(paths) * self.scale
+        if not self.tangents:
+            clouds = self.decoder(paths.flatten(0, 1))
+            return self.image_segments(clouds.reshape(*paths.shape[:2], -1)).to(paths)
+        middles, steps = (paths[:, 1:] + paths[:, :-1]) / 2, paths.diff(dim=1)
+        if self.decoder.forward_mode:  # It has no second derivative; such paths hardly bend.
+            middles = middles.detach()
+        pushed = self.decoder.push_forward(middles.flatten(0, 1), steps.flatten(0, 1)[:, None])
+        return self._gram_where_defined(*pushed).view(len(paths), -1).to(paths) * self.scale
+
+    def image_segments(self, paths: Tensor) -> Tensor:
+        """Do the same for paths of flat clouds ``(B, T + 1, n D)``."""
+        moves = paths.diff(dim=1)
+        middles = torch.add(paths[:, :-1], moves, alpha=0.5).flatten(0, 1)
+        return self.image_gram(middles, moves.flatten(0, 1)[:, None]).view(len(paths), -1)
 
     def survey(self, grid: Tensor) -> Tensor:
         """Return a rough ``G`` at the nodes of a regular `grid` ``(*sizes, dim)``, per grid step.
@@ -130,6 +115,17 @@ class Pullback:
         steps = torch.gradient(nodes.unflatten(0, grid.shape[:-1]), dim=tuple(range(dim)))
         gram = self._gram_where_defined(nodes, torch.stack(steps, dim).flatten(0, dim - 1))
         return gram.view(*grid.shape, dim).to(grid) * self.scale
+
+    def linearize(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the flat clouds ``(B, n D)`` and their Jacobians ``(B, dim, n D)``, as decoded."""
+        identity = torch.eye(points.shape[1], dtype=points.dtype, device=points.device)
+        clouds, images = self._push_forward(points, identity.expand(len(points), -1, -1))
+        return clouds.flatten(1).to(points.device), images.flatten(2).to(points.device)
+
+    def image_gram(self, images: Tensor, vectors: Tensor) -> Tensor:
+        """Return the inner products of `vectors` ``(B, m, n D)`` at flat clouds."""
+        clouds, fields = (x.unflatten(-1, self.decoder.shape) for x in (images, vectors))
+        return self._gram_where_defined(clouds, fields) * self.scale
 
     def suited_to(self, starts: Tensor, ends: Tensor) -> list[tuple[Tensor, "Pullback"]]:
         """Split pairs of codes into masks, each with the variant that can measure their paths."""
@@ -156,11 +152,15 @@ class Pullback:
         short = torch.cat(masks)
         return [(~short, self), (short, dataclasses.replace(self, tangents=True))]
 
+    def _push_forward(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        parts = [self.decoder.push_forward(codes, x) for x in vectors.split(self.batch_size, 1)]
+        return parts[0] if len(parts) == 1 else (parts[0][0], torch.cat([x for _, x in parts], 1))
+
     def _gram_where_defined(self, clouds: Tensor, vectors: Tensor) -> Tensor:
         """Return Gram matrices that are infinite outside the decoder's domain."""
-        finite = _finite(clouds) & _finite(vectors)
-        if finite.all():
+        if math.isfinite(clouds.detach().sum() + vectors.detach().sum()):
             return self.form.gram(clouds, vectors)
+        finite = _finite(clouds) & _finite(vectors)
         gram = vectors.new_full((len(clouds), vectors.shape[1], vectors.shape[1]), math.inf)
         return gram.index_put((finite,), self.form.gram(clouds[finite], vectors[finite]))
 

@@ -21,12 +21,12 @@ from pointcloud_manifold.geometry._metric import TensorMetric
 from pointcloud_manifold.geometry._pairs import Pairs
 from pointcloud_manifold.solvers import GeodesicResult, GeodesicSolver, SecantSolver, _ends
 from pointcloud_manifold.solvers._mean import frechet_mean
-from pointcloud_manifold.solvers._paths import interpolate
+from pointcloud_manifold.solvers._paths import even_times, interpolate
 from pointcloud_manifold.solvers._protocol import Metric
 from pointcloud_manifold.solvers._shooting import exponential, shoot
 from pointcloud_manifold.solvers._transport import transport
 
-#: `dist_pairwise` solves pairs with this many coordinates at once, and then drops their paths.
+#: Matrices of distances are solved for this many coordinates at once, whose paths are then dropped.
 _COORDINATES_AT_ONCE = 2**13
 
 
@@ -81,8 +81,11 @@ class GeodesicMetric(TensorMetric):
         """Return the distances from each point of one batch to each point of the other."""
         shape = self._space.shape
         a, b = as_shaped(point_a, "point_a", shape), as_shaped(point_b, "point_b", shape)
-        spread = (*a.shape[: -len(shape)], *[1] * (b.ndim - len(shape)), *shape)
-        return self.dist(to_backend(a.reshape(spread)), to_backend(b))
+        batch = (*a.shape[: -len(shape)], *b.shape[: -len(shape)])
+        a, b = a.reshape(-1, *shape), b.reshape(-1, *shape)
+        index = torch.arange(len(a) * len(b), device=a.device)
+        pairs = torch.stack([index // max(1, len(b)), index % max(1, len(b))])
+        return to_backend(self._distances(a, b, pairs).reshape(batch))
 
     def dist_pairwise(self, points: Array, n_jobs: int = 1, **joblib_kwargs: Any) -> Array:
         """Return the symmetric matrix ``(N, N)`` of distances, solving many pairs at once.
@@ -92,9 +95,7 @@ class GeodesicMetric(TensorMetric):
         points = self._as_list(points)
         matrix = points.new_zeros((len(points), len(points)))
         pairs = torch.triu_indices(len(points), len(points), 1, device=points.device)
-        for rows, columns in pairs.split(max(1, _COORDINATES_AT_ONCE // self._space.dim), dim=1):
-            distances = self.dist(to_backend(points[rows]), to_backend(points[columns]))
-            matrix[rows, columns] = torch.as_tensor(distances).to(matrix)
+        matrix[*pairs] = self._distances(points, points, pairs)
         return to_backend(matrix + matrix.T)
 
     @with_autograd
@@ -119,11 +120,13 @@ class GeodesicMetric(TensorMetric):
             result = _ends.polish(core, result)
             first, backwards = (_ends.velocity(core, result, end) for end in (0, 1))
             vectors = vectors.gather(1, pairs.start_order)
-            vectors = transport(core, vectors, result.nodes, first, -backwards, self.exp_rtol)
+            path = result.nodes, even_times(result.nodes), (first, -backwards)
+            vectors = transport(core, vectors, *path, self.exp_rtol)
             vectors = vectors.gather(1, pairs.end_order.argsort(1))
         else:
             shot = shoot(core, starts, goals, self.exp_rtol)
-            vectors = transport(core, vectors, shot.nodes, goals, shot.velocity, self.exp_rtol)
+            path = shot.nodes, shot.times, (goals, shot.velocity)
+            vectors = transport(core, vectors, *path, self.exp_rtol)
         return batch.restore(without_derivative(vectors, given), self._space.shape)
 
     @with_autograd
@@ -152,6 +155,13 @@ class GeodesicMetric(TensorMetric):
         solver = self.solver if isinstance(self.solver, SecantSolver) else SecantSolver()
         mean = frechet_mean(self._core, flat[shares > 0], shares[shares > 0] / shares.sum(), solver)
         return Batch((), given.dtype).restore(without_derivative(mean, [given]), self._space.shape)
+
+    def _distances(self, a: Tensor, b: Tensor, pairs: Tensor) -> Tensor:
+        """Return the distances between the points of `a` and `b` with the indices ``(2, P)``."""
+        parts = pairs.split(max(1, _COORDINATES_AT_ONCE // self._space.dim), dim=1)
+        return torch.cat(
+            [torch.as_tensor(self.dist(to_backend(a[i]), to_backend(b[j]))) for i, j in parts]
+        ).to(a.device)
 
     def _as_list(self, points: Array) -> Tensor:
         points = as_shaped(points, "points", self._space.shape)
@@ -227,10 +237,8 @@ class _ExpAdapter(ExpSolver):
             for side in (times > 0, times < 0):  # One shot each way, to the furthest time.
                 if side.any():
                     last = times[side][times[side].abs().argmax()]
-                    nodes = shoot(
-                        self._metric._core, starts, last * vectors, self._metric.exp_rtol
-                    ).nodes
-                    points[:, side] = interpolate(nodes, times[side] / last)
+                    shot = shoot(self._metric._core, starts, last * vectors, self._metric.exp_rtol)
+                    points[:, side] = shot.at((times[side] / last).expand(len(starts), -1))
             shape = (len(times), *self._metric._space.shape)
             return batch.restore(without_derivative(points, given), shape)
 

@@ -68,6 +68,13 @@ class TensorMetric(RiemannianMetric):
         return batch.restore(self._core.gram(points, vectors[:, None]), ())
 
     @with_autograd
+    def norm(self, vector: Array, base_point: Array = None) -> Array:
+        """Return the norm ``(...)`` of a tangent vector. Its gradient at norm zero is zero."""
+        batch, (vectors, points) = self._flatten(vector=vector, base_point=base_point)
+        squares = self._core.gram(points, vectors[:, None])
+        return batch.restore(squares.where(squares > 0, 0.0).sqrt(), ())
+
+    @with_autograd
     def normalize(self, vector: Array, base_point: Array = None) -> Array:
         """Return the vector divided by its norm; one of norm zero stays as it is."""
         batch, (vectors, points) = self._flatten(vector=vector, base_point=base_point)

@@ -86,6 +86,8 @@ class _Damped:
 
     core: CloudMetric | Pullback
     damping: float
+    #: The last codes, their clouds and their matrices: optimizers ask for many products at a point.
+    _last: list[tuple[Tensor, ...]] = dataclasses.field(default_factory=list, init=False)
 
     @property
     def batch_size(self) -> int:
@@ -106,18 +108,28 @@ class _Damped:
         return self.core.apply(points, vectors) + self.damping * self.core.ceiling * vectors
 
     def matrix(self, points: Tensor) -> Tensor:
-        matrix = self.core.matrix(points)
-        if isinstance(self.core, Pullback):
-            mean = matrix.diagonal(0, 1, 2).mean(1, keepdim=True)
-            scale = mean.where(mean > 0, 1.0).expand_as(points)
-        else:
-            scale = torch.full_like(points, self.core.ceiling)
-        return matrix + (self.damping * scale).diag_embed()
+        if isinstance(self.core, CloudMetric):
+            return _shifted(self.core.matrix(points), self.damping * self.core.ceiling)
+        with self.core.held():
+            # These show if the decoder has been trained since.
+            clouds = self.core.decoder(torch.cat([points, points + 0.01]).detach())
+            for codes, decoded, matrix in () if points.requires_grad else self._last.copy():
+                if codes.equal(points) and decoded.to(clouds.device).equal(clouds):
+                    return matrix
+            matrix = self.core.matrix(points)
+        mean = matrix.diagonal(0, 1, 2).mean(1, keepdim=True)
+        matrix = _shifted(matrix, self.damping * mean.where(mean > 0, 1.0))
+        self._last[:] = [(points.detach(), clouds.detach(), matrix.detach())]
+        return matrix
 
     def solve(self, points: Tensor, covectors: Tensor, guess: Tensor, damping: float) -> Tensor:
         assert isinstance(self.core, CloudMetric), "a latent metric is factorized instead"
         covectors = covectors - self.damping * self.core.ceiling * guess
         return self.core.solve(points, covectors, guess, self.damping + damping)
+
+
+def _shifted(matrix: Tensor, shift: Tensor | float) -> Tensor:
+    return matrix.diagonal_scatter(matrix.diagonal(0, 1, 2) + shift, 0, 1, 2)
 
 
 class PymanoptManifold(Manifold):
@@ -150,16 +162,19 @@ class PymanoptManifold(Manifold):
     def inner_product(self, point: Any, tangent_vector_a: Any, tangent_vector_b: Any) -> np.float64:
         """Return ``a' M b``; NaN for the step 0 / 0, so that TrustRegions rejects it."""
         vectors = {"tangent_vector_a": tangent_vector_a, "tangent_vector_b": tangent_vector_b}
-        if any(_is_undefined(vector, name) for name, vector in vectors.items()):
-            return np.float64(math.nan)
-        points, a, b = self._rows(point=point, **vectors)
-        # pymanopt divides by these, and at a minimum a Python float would raise.
-        return np.float64((a * self._damped.apply(points, b)).sum().item())
+        if tangent_vector_a is tangent_vector_b:
+            del vectors["tangent_vector_b"]
+        try:
+            return self._product(point, **vectors)
+        except ValueError:
+            if any(_is_undefined(vector, name) for name, vector in vectors.items()):
+                return np.float64(math.nan)
+            raise
 
+    @with_autograd
     def norm(self, point: Any, tangent_vector: Any) -> np.float64:
         """Return ``sqrt(v' M v)``."""
-        self._one(tangent_vector, "tangent_vector")
-        return np.sqrt(np.maximum(self.inner_product(point, tangent_vector, tangent_vector), 0))
+        return np.sqrt(np.maximum(self._product(point, tangent_vector=tangent_vector), 0))
 
     @with_autograd
     def euclidean_to_riemannian_gradient(self, point: Any, euclidean_gradient: Any) -> np.ndarray:
@@ -239,6 +254,12 @@ class PymanoptManifold(Manifold):
         """Return the middle of the undamped geodesic."""
         a, b = self._one(point_a, "point_a"), self._one(point_b, "point_b")
         return self._array(self._metric.geodesic(a, b)(0.5))
+
+    def _product(self, point: Any, **vectors: Any) -> np.float64:
+        """Return the inner product of the first vector and the last."""
+        points, *rows = self._rows(point=point, **vectors)
+        # pymanopt divides by these, and at a minimum a Python float would raise.
+        return np.float64(self._damped.gram(points, torch.stack(rows, 1))[0, 0, -1].item())
 
     def _natural_gradient(self, point: Any, gradient: Any, reuse: bool) -> tuple[Inverse, Tensor]:
         """Return the inverse metric and the gradient, which Hessians at one point can `reuse`."""

@@ -16,7 +16,7 @@ from pointcloud_manifold.fisher._clouds import CloudMetric
 from pointcloud_manifold.fisher._pullback import Pullback
 from pointcloud_manifold.geometry._backend import Array, flatten, widen, with_autograd
 from pointcloud_manifold.geometry._metric import TensorMetric
-from pointcloud_manifold.geometry._space import sample_shape
+from pointcloud_manifold.geometry._space import check_sample_size, sample_shape
 from pointcloud_manifold.solvers import ConvergenceError, _walk
 from pointcloud_manifold.solvers._gaussian import DampedGaussian
 
@@ -63,6 +63,7 @@ class RandomMixin(TensorMetric):
         shape = (*sample_shape(n_vectors, "n_vectors"), *self._space.shape)
         generator = as_generator(random_state)
         batch, (points,) = self._flatten(base_point=base_point)
+        check_sample_size((len(points), *shape), "n_vectors")
         core, points = self._core, widen(points.detach())
         with torch.no_grad():
             vectors = _gaussian(core).draw(core, points, int(n_vectors), generator).flatten(0, 1)
@@ -119,6 +120,7 @@ class RandomMixin(TensorMetric):
         n_steps = check_count(n_steps, "n_steps", minimum=0)
         step_size, generator = check_positive(step_size, "step_size"), as_generator(random_state)
         batch, (points,) = self._flatten(base_point=base_point)
+        check_sample_size((n_steps + 1, *points.shape), "n_steps")
         core, shape = self._core, self._space.shape
         # A cloud's own quadrature adapts to the step; decoded steps can drown in rounding.
         measure = (
@@ -160,6 +162,7 @@ class RandomMixin(TensorMetric):
         n_steps = check_count(n_steps, "n_steps", minimum=0)
         step_size, generator = check_positive(step_size, "step_size"), as_generator(random_state)
         batch, (points,) = self._flatten(base_point=base_point)
+        check_sample_size((n_steps + 1, *points.shape), "n_steps")
         points = widen(points.detach())
         lengths = points.new_full((len(points), n_steps), step_size)
         walks = _walk.euclidean_walk(points, lengths, generator)

@@ -16,6 +16,7 @@ from pointcloud_manifold._validation import (
     check_count,
     check_positive,
 )
+from pointcloud_manifold.fisher._form import MAX_MATRIX_ENTRIES
 from pointcloud_manifold.geometry._backend import Array, flatten, to_backend
 
 
@@ -58,6 +59,7 @@ class OpenSpace(Manifold):
         """Draw points whose coordinates are uniform between ``-bound`` and `bound`."""
         bound = check_positive(bound, "bound")
         size = sample_shape(n_samples, "n_samples") + self.shape
+        check_sample_size(size, "n_samples")
         return gs.array(as_generator(random_state).uniform(-bound, bound, size))
 
     def random_tangent_vec(
@@ -65,22 +67,27 @@ class OpenSpace(Manifold):
     ) -> Array:
         """Draw vectors with standard normal coordinates, a new one for each base point."""
         size: Any = sample_shape(n_samples, "n_samples") + self.shape
+        check_sample_size(size, "n_samples")
         if base_point is None:
             return gs.array(as_generator(random_state).standard_normal(size))
-        batch, (points, _) = flatten(
-            self.shape, base_point=base_point, n_samples=self._blank(size, base_point)
-        )
+        blank = as_real(base_point, "base_point").new_zeros(size)
+        batch, (points, _) = flatten(self.shape, base_point=base_point, n_samples=blank)
         noise = as_generator(random_state).standard_normal(points.shape)
         return batch.restore(points.new_tensor(noise), self.shape)
-
-    @staticmethod
-    def _blank(size: tuple[int, ...], like: Array) -> Tensor:
-        return as_real(like, "base_point").new_zeros(size)
 
     def _is_element(self, tensor: Tensor) -> Tensor:
         if tensor.shape[-self.point_ndim :] != self.shape:
             return tensor.new_zeros(tensor.shape[: -self.point_ndim], dtype=torch.bool)
         return tensor.flatten(-self.point_ndim).isfinite().all(-1)
+
+
+def check_sample_size(shape: tuple[int, ...], name: str) -> None:
+    """Refuse to draw an array of `shape` if it is larger than a dense matrix may be."""
+    if math.prod(shape) > MAX_MATRIX_ENTRIES:
+        raise ValueError(
+            f"{name} asks for {math.prod(shape):,} coordinates, expected at most "
+            f"{MAX_MATRIX_ENTRIES:,}: draw them in several calls"
+        )
 
 
 def sample_shape(count: int, name: str) -> tuple[int, ...]:

@@ -26,7 +26,9 @@ from pointcloud_manifold.solvers._protocol import InnerProduct
 
 #: Up to this dimension the metric's matrix is factorized once for all solves.
 MAX_FACTORIZED_DIM = 200
-#: So are matrices of this many entries in all, if they are too ill-conditioned to iterate on.
+#: Up to this one a factorized matrix has its eigenvalues computed, not estimated.
+_MAX_DIAGONALIZED_DIM = 600
+#: Matrices are also factorized up to this many entries, if too ill-conditioned to iterate on.
 _MAX_FALLBACK_ENTRIES = 2**25
 #: The graph of a higher derivative holds this many times the memory of a value.
 _GRAPH_COST = 4096
@@ -51,9 +53,14 @@ class Inverse:
         self._factor: Tensor | None = None
         if dense or points.shape[1] <= MAX_FACTORIZED_DIM:
             matrix = metric.matrix(points)
-            values = torch.linalg.eigvalsh(matrix.detach())
             self._factor, failed = torch.linalg.cholesky_ex(matrix)
-            self.ratios = self._check((values[:, 0] / values[:, -1]).where(failed == 0, 0.0))
+            ratios = (failed == 0).to(points)
+            if points.shape[1] <= _MAX_DIAGONALIZED_DIM:
+                values = torch.linalg.eigvalsh(matrix.detach())
+                ratios *= values[:, 0] / values[:, -1]
+            elif not failed.any():
+                ratios = self._estimate_ratios()
+            self.ratios = self._check(ratios)
         elif floor > 0:
             self.ratios = self._check(self._estimate_ratios())
 
@@ -183,7 +190,8 @@ def _gradient(values: Tensor, leaf: Tensor, more: bool = False) -> Tensor:
 
 def _slope(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor, more: bool) -> Tensor:
     """Return the covector ``w -> d_w g(a, b)``."""
-    return _gradient(metric.gram(points, torch.stack([a, b], 1))[:, 0, 1], points, more)
+    vectors = a[:, None] if a is b else torch.stack([a, b], 1)
+    return _gradient(metric.gram(points, vectors)[:, 0, -1], points, more)
 
 
 @_differentiating
@@ -201,9 +209,25 @@ def _hessians(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor) -> Ten
 def _koszul_terms(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Return ``d_a g(b, .)``, ``d_b g(a, .)`` and ``d_. g(a, b)``, of shape ``(B, 3, dim)``."""
     slope = _slope(metric, points, a, b, more=True)
-    along_a = _gradient(slope * a.detach(), a)
-    along_b = along_a if torch.equal(a, b) else _gradient(slope * b.detach(), b)
+    along_a, along_b = (_gradient(slope * x.detach(), x) for x in (a, b))
     return torch.stack([along_a, along_b, slope], 1)
+
+
+@_differentiating
+def _square_terms(metric: InnerProduct, points: Tensor, q: Tensor, *directions: Tensor) -> Tensor:
+    """Return ``d_. g(q, q)``, then ``d_r g(q, .)`` and ``d_r d_. g(q, q)`` for each direction r.
+
+    One vector takes half the time and memory of two.
+    """
+    terms = [slope := _slope(metric, points, q, q, more=True)]
+    for direction in directions:
+        pair = torch.zeros_like(q), torch.zeros_like(q)
+        if slope.requires_grad:
+            pair = torch.autograd.grad(
+                slope, (q, points), direction.detach(), retain_graph=True, materialize_grads=True
+            )
+        terms += [pair[0] / 2, pair[1]]
+    return torch.stack(terms, 1)
 
 
 @_differentiating
@@ -220,6 +244,9 @@ def _second_order(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor, c:
 
 def connection(inverse: Inverse, a: Tensor, b: Tensor) -> Tensor:
     """Return the vectors ``Gamma(a, b)``."""
+    if torch.equal(a, b):
+        slope, along, _ = _square_terms(inverse.metric, inverse.points, a, a).unbind(1)
+        return inverse(along - slope / 2)
     along_a, along_b, slope = _koszul_terms(inverse.metric, inverse.points, a, b).unbind(1)
     return inverse((along_a + along_b - slope) / 2)
 
@@ -248,9 +275,19 @@ def sectional_curvature(inverse: Inverse, a: Tensor, b: Tensor, rounding: float)
     b = b - (a * b).sum(1, keepdim=True) * a
     spans = a.any(1) & (b.norm(dim=1) > _ROUNDINGS * rounding)
     b = unit(b)
-    gram = inverse.metric.gram(inverse.points, torch.stack([a, b], 1))
-    numerator = (lowered_curvature(inverse, a, b, b) * a).sum(1)
-    return (numerator / torch.linalg.det(gram)).where(spans, 0.0)
+    metric, points = inverse.metric, inverse.points
+    gram = metric.gram(points, torch.stack([a, b], 1))
+    # Mixed terms come from those of a + b, in which neither may drown the other.
+    norms = gram.diagonal(0, 1, 2).sqrt()
+    norms = norms.where(norms > 0, 1.0)
+    a, b, area = a / norms[:, :1], b / norms[:, 1:], 1 - (gram[:, 0, 1] / norms.prod(1)).square()
+    slope_aa, a_ga, a_slope_aa, b_ga, b_slope_aa = _square_terms(metric, points, a, a, b).unbind(1)
+    slope_bb, a_gb, a_slope_bb, b_gb, _ = _square_terms(metric, points, b, a, b).unbind(1)
+    slope_sum, _, a_slope_sum = _square_terms(metric, points, a + b, a).unbind(1)
+    second = (a_slope_sum - a_slope_aa - a_slope_bb - b_slope_aa) * b - a_slope_bb * a
+    mixed = (a_gb + b_ga - (slope_sum - slope_aa - slope_bb) / 2) / 2
+    products = mixed * inverse(mixed) - (a_ga - slope_aa / 2) * inverse(b_gb - slope_bb / 2)
+    return ((second / 2 + products).sum(1) / area).where(spans, 0.0)
 
 
 def _for_all_entries(

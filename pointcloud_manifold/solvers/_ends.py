@@ -9,7 +9,7 @@ from torch import Tensor
 from pointcloud_manifold.solvers._energy import PathEnergy
 from pointcloud_manifold.solvers._lbfgs import Limits, minimize
 from pointcloud_manifold.solvers._paths import energy, resample
-from pointcloud_manifold.solvers._protocol import Metric
+from pointcloud_manifold.solvers._protocol import Metric, solving
 from pointcloud_manifold.solvers._result import GeodesicResult, Status
 
 #: Evaluations for polishing a path, beside one for each dimension.
@@ -24,7 +24,7 @@ def _outer_segments(result: GeodesicResult) -> Tensor:
     return result.nodes.take_along_dim(index[..., None], 1).unflatten(1, (2, 2))
 
 
-@torch.no_grad()
+@solving
 def momenta(metric: Metric, result: GeodesicResult) -> Tensor:
     """Return ``G v`` at both ends ``(B, 2, dim)``, for the velocity v towards the other end.
 
@@ -38,7 +38,7 @@ def momenta(metric: Metric, result: GeodesicResult) -> Tensor:
     return out * (result.n_segments / -2)[:, None, None]
 
 
-@torch.no_grad()
+@solving
 def velocity(metric: Metric, result: GeodesicResult, end: int) -> Tensor:
     """Return the logarithm ``(B, dim)`` at the `end` 0 or 1, whose norm is the length."""
     points, following = _outer_segments(result)[:, end].unbind(1)
@@ -50,7 +50,7 @@ def velocity(metric: Metric, result: GeodesicResult, end: int) -> Tensor:
     return torch.where(speed > 0, vectors * (result.length[:, None] / speed), guess)
 
 
-@torch.no_grad()
+@solving
 def polish(metric: Metric, result: GeodesicResult) -> GeodesicResult:
     """Settle the nodes further: an error in a path's direction shows in its length only squared."""
     nodes, (_, n_nodes, dim) = result.nodes.clone(), result.nodes.shape

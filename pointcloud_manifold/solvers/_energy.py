@@ -83,7 +83,9 @@ class PathEnergy:
         chains = _Chains.along(self.metric, self.nodes(rows, points))
 
         def inverse(subset: Tensor, vectors: Tensor) -> Tensor:
-            own = _Chains(chains.softness[subset], chains.stiffness[subset])
+            own = chains
+            if len(subset) < len(rows):
+                own = _Chains(chains.softness[subset], chains.stiffness[subset])
             forces = vectors.view(len(subset), -1, self.paths.shape[2])
             return own.moves(*own.load(forces)).flatten(1)
 

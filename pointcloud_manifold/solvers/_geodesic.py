@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.solvers._paths import resample, within_rounding
-from pointcloud_manifold.solvers._protocol import Metric
+from pointcloud_manifold.solvers._protocol import Metric, solving
 from pointcloud_manifold.solvers._result import ConvergenceError, GeodesicResult, Status
 
 #: A reported length is measured with each segment cut into this many.
@@ -25,7 +25,6 @@ _CAUSES = {
 class GeodesicSolver(abc.ABC):
     """The base class of the solvers that a metric takes as its ``solver``."""
 
-    @torch.no_grad()
     def solve(self, metric: Metric, starts: Tensor, ends: Tensor) -> GeodesicResult:
         """Return the geodesics between the rows of `starts` and `ends`, of shape ``(B, dim)``.
 
@@ -34,6 +33,9 @@ class GeodesicSolver(abc.ABC):
         ConvergenceError
             If any pair fails.
         """
+        return solving(self._solve_all)(metric, starts, ends)
+
+    def _solve_all(self, metric: Metric, starts: Tensor, ends: Tensor) -> GeodesicResult:
         # Each pair is solved from its lexicographically lower end, so that distances are symmetric.
         chords = (ends - starts).flatten(1)
         flip = chords.gather(1, (chords != 0).byte().argmax(1, keepdim=True))[:, 0] < 0

@@ -7,9 +7,14 @@ from pointcloud_manifold.solvers._energy import StarEnergy
 from pointcloud_manifold.solvers._geodesic import SUBDIVISIONS
 from pointcloud_manifold.solvers._lbfgs import Limits, minimize
 from pointcloud_manifold.solvers._paths import measure, respace, within_rounding
-from pointcloud_manifold.solvers._protocol import Metric
+from pointcloud_manifold.solvers._protocol import Metric, solving
 from pointcloud_manifold.solvers._result import ConvergenceError
-from pointcloud_manifold.solvers._secant import SECOND_SEGMENTS, SecantSolver, first_paths
+from pointcloud_manifold.solvers._secant import (
+    SECOND_SEGMENTS,
+    SecantSolver,
+    first_paths,
+    segment_limit,
+)
 
 #: Rounds of matching and averaging for the first guess.
 _AVERAGING_ROUNDS = 10
@@ -24,13 +29,13 @@ def _matched(metric: Metric, centre: Tensor, points: Tensor) -> Tensor:
     return torch.stack([centres, points.gather(1, theirs).gather(1, own.argsort(1))], 1)
 
 
-@torch.no_grad()
+@solving
 def frechet_mean(metric: Metric, points: Tensor, weights: Tensor, solver: SecantSolver) -> Tensor:
     """Return the point that minimizes the weighted squared distances to `points` ``(N, dim)``.
 
     The `weights` are positive and sum to one. The tolerance and limits are those of `solver`.
     """
-    centre = points[weights.argmax()]
+    centre = heaviest = points[weights.argmax()]
     for _ in range(_AVERAGING_ROUNDS):
         before, centre = (
             centre,
@@ -38,6 +43,8 @@ def frechet_mean(metric: Metric, points: Tensor, weights: Tensor, solver: Secant
         )
         if torch.equal(before, centre):
             break
+    if not metric.segments(centre.expand(1, 2, -1)).isfinite():  # The domain is not convex.
+        centre = heaviest
     pairs = _matched(metric, centre, points)
     if within_rounding(metric, pairs[:, 0], pairs.diff(dim=1)[:, 0]).all():
         return centre
@@ -62,7 +69,8 @@ def frechet_mean(metric: Metric, points: Tensor, weights: Tensor, solver: Secant
     # The rows and routes that suited the first guess may not suit the mean: choose them again.
     paths = relax(first_paths(variant, pairs), 10 * rtol)
     paths = relax(first_paths(variant, _matched(metric, paths[0, 0], points)), 10 * rtol)
-    while (n_segments := max(SECOND_SEGMENTS, 2 * paths.shape[1] - 2)) <= solver.max_segments:
+    most = segment_limit(solver, points.numel())
+    while (n_segments := max(SECOND_SEGMENTS, 2 * paths.shape[1] - 2)) <= most:
         parts, before = measure(variant, paths, SUBDIVISIONS), paths[0, 0]
         allowed = _HOLDS * rtol * (n_segments / (paths.shape[1] - 1) - 1)
         paths = relax(respace(paths, parts, n_segments), 3 * rtol)

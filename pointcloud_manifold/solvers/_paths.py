@@ -28,6 +28,19 @@ def resample(paths: Tensor, n_segments: int) -> Tensor:
     return interpolate(paths, torch.arange(n_segments + 1).to(paths) / n_segments)
 
 
+def locate(times: Tensor, queries: Tensor) -> Tensor:
+    """Return where `interpolate` finds the `queries` ``(B, S)``, on nodes at uneven `times`."""
+    n_segments = times.shape[1] - 1
+    index = torch.searchsorted(times, queries.contiguous()).clamp(1, n_segments)
+    after, before = times.gather(1, index), times.gather(1, index - 1)
+    return (index - ((after - queries) / (after - before)).nan_to_num(0.0, 0.0, 0.0)) / n_segments
+
+
+def even_times(paths: Tensor) -> Tensor:
+    """Return the evenly spaced times ``(B, T + 1)`` of the nodes."""
+    return (torch.arange(paths.shape[1]).to(paths) / (paths.shape[1] - 1)).repeat(len(paths), 1)
+
+
 def within_rounding(metric: Metric, points: Tensor, moves: Tensor) -> Tensor:
     """Mark the `moves` that are too small to cut into steps: their geodesics count as straight."""
     small = moves.abs().amax(1) <= _ROUNDINGS * torch.finfo(points.dtype).eps * points.abs().amax(1)
@@ -56,24 +69,28 @@ def measure(metric: Metric, paths: Tensor, subdivisions: int) -> Tensor:
 
 def respace(paths: Tensor, parts: Tensor, n_segments: int) -> Tensor:
     """Return the paths in `n_segments` of equal length, given their `parts` from `measure`."""
-    n_parts = parts.shape[1]
     parts = parts.nan_to_num(0.0, 0.0)
     parts = parts + 1e-6 * parts.mean(1, keepdim=True) + (parts.sum(1, keepdim=True) == 0)
-    reached = parts.cumsum(1)
+    reached = torch.nn.functional.pad(parts, (1, 0)).cumsum(1)
     marks = reached[:, -1:] * torch.arange(1, n_segments).to(parts) / n_segments
-    index = torch.searchsorted(reached, marks)
-    times = (index + 1 - (reached.gather(1, index) - marks) / parts.gather(1, index)) / n_parts
-    return torch.cat([paths[:, :1], interpolate(paths, times), paths[:, -1:]], 1)
+    return torch.cat([paths[:, :1], interpolate(paths, locate(reached, marks)), paths[:, -1:]], 1)
 
 
 def energy(metric: Metric, paths: Tensor, guarded: bool = False) -> tuple[Tensor, Tensor]:
     """Return ``T sum_t |x_{t+1} - x_t|^2`` for each path, and its gradient at all nodes."""
     n_segments = paths.shape[1] - 1
+    if len(paths) and len(paths) * n_segments <= metric.batch_size:
+        return _energy(metric, paths, guarded, n_segments)
     total, gradient = paths.new_zeros(len(paths)), torch.zeros_like(paths)
     for rows, nodes in _pieces(paths, metric.batch_size):
-        with metric.held(), torch.enable_grad():
-            piece = paths[rows, nodes].detach().requires_grad_()
-            values = metric.segments(piece, guarded).sum(1)
-            gradient[rows, nodes] += torch.autograd.grad(values.sum(), piece)[0]
-        total[rows] += values.detach()
-    return total * n_segments, gradient * n_segments
+        values, slopes = _energy(metric, paths[rows, nodes], guarded, n_segments)
+        total[rows] += values
+        gradient[rows, nodes] += slopes
+    return total, gradient
+
+
+def _energy(metric: Metric, paths: Tensor, guarded: bool, factor: int) -> tuple[Tensor, Tensor]:
+    with metric.held(), torch.enable_grad():
+        squares = metric.segments(paths := paths.detach().requires_grad_(), guarded)
+        (gradient,) = torch.autograd.grad(squares, paths, torch.full_like(squares, factor))
+    return squares.detach().sum(1) * factor, gradient

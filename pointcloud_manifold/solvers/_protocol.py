@@ -1,10 +1,15 @@
 """What the solvers need to know of a metric."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, Self, runtime_checkable
+from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar, runtime_checkable
 
+import torch
 from torch import Tensor
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class InnerProduct(Protocol):
@@ -40,10 +45,6 @@ class Metric(InnerProduct, Protocol):
     def rtol(self) -> float:
         """The tolerance of a geodesic's length, unless the user sets one."""
 
-    @property
-    def has_kinks(self) -> bool:
-        """Whether the metric may jump, as it does through a ReLU."""
-
     def segments(self, paths: Tensor, guarded: bool = False) -> Tensor:
         """Return differentiable squared lengths ``(B, T)`` for `paths` ``(B, T + 1, dim)``.
 
@@ -51,11 +52,8 @@ class Metric(InnerProduct, Protocol):
         long to be measured well may be made to look longer, so that no optimizer seeks them out.
         """
 
-    def inverse(self, points: Tensor, damping: float) -> Callable[[Tensor, Tensor], Tensor]:
-        """Return `solve` as a function of the covectors and the guess, for several calls."""
-
     def held(self) -> AbstractContextManager[None]:
-        """Return the context in which to differentiate `segments`."""
+        """Return the context in which to make many calls, or to differentiate `segments`."""
 
     def rough_matrix(self, points: Tensor) -> Tensor:
         """Return cheap matrices to precondition with; size one stands for a multiple of I."""
@@ -72,7 +70,45 @@ class Metric(InnerProduct, Protocol):
 
 @runtime_checkable
 class Terrain(Metric, Protocol):
-    """A metric with valleys, which is worth a search before a path is chosen."""
+    """A metric that is pulled back through a map. It has valleys, and jumps at the map's kinks."""
+
+    @property
+    def tangents(self) -> bool:
+        """Whether differences of images drown in rounding."""
 
     def survey(self, grid: Tensor) -> Tensor:
         """Return rough matrices at the nodes of a regular `grid`, in units of its steps."""
+
+    def linearize(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the images ``(B, N)`` and Jacobians ``(B, dim, N)``, in the map's precision.
+
+        They are NaN outside its domain.
+        """
+
+    def image_gram(self, images: Tensor, vectors: Tensor) -> Tensor:
+        """Return the inner products of `vectors` ``(B, m, N)``; infinite if any input is NaN."""
+
+    def image_segments(self, paths: Tensor) -> Tensor:
+        """Do as `segments` does, for paths of images ``(B, T + 1, N)``."""
+
+
+def shot_groups(metric: Metric, starts: Tensor, vectors: Tensor) -> Iterator[tuple[Tensor, Metric]]:
+    """Yield the rows of geodesics to step along together, and the variant that suits them."""
+    # A pull-back holds a Jacobian for each.
+    size = max(1, metric.batch_size // (starts.shape[1] if isinstance(metric, Terrain) else 4))
+    for mask, variant in metric.suited_to_shots(starts, vectors) if len(starts) else ():
+        for rows in mask.nonzero()[:, 0].split(size) if mask.any() else ():
+            yield rows, variant
+
+
+def solving(
+    function: Callable[Concatenate[Metric, _P], _R],
+) -> Callable[Concatenate[Metric, _P], _R]:
+    """Run ``function(metric, ...)`` without a graph, and with the metric held throughout."""
+
+    @functools.wraps(function)
+    def run(metric: Metric, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with torch.no_grad(), metric.held():
+            return function(metric, *args, **kwargs)
+
+    return run

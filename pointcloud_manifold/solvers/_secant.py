@@ -22,6 +22,9 @@ SECOND_SEGMENTS = 32
 _FIRST_STALL = 1e-2
 #: A path crosses sharp kinks if its segments' errors are this unevenly spread (2-norm over 1-norm).
 _SHARP = 0.6
+#: The most coordinates of one path. The optimizer holds some thirty arrays of that size.
+_MAX_COORDINATES = 2**24
+_ALWAYS_ALLOWED = 128
 
 
 def first_paths(metric: Metric, pairs: Tensor) -> Tensor:
@@ -29,6 +32,11 @@ def first_paths(metric: Metric, pairs: Tensor) -> Tensor:
     if isinstance(metric, Terrain) and pairs.shape[-1] in _graph.LAYOUTS:
         return torch.stack([_graph.graph_path(metric, a, b, _FIRST_SEGMENTS) for a, b in pairs])
     return resample(pairs, _FIRST_SEGMENTS)
+
+
+def segment_limit(solver: "SecantSolver", size: int) -> int:
+    """Return the most segments of paths that have `size` coordinates at each time."""
+    return min(solver.max_segments, max(_ALWAYS_ALLOWED, _MAX_COORDINATES // size))
 
 
 @dataclass
@@ -69,7 +77,7 @@ class SecantSolver(GeodesicSolver):
     max_iterations : int
         The most evaluations of the energy for one pair, over all refinements.
     max_segments : int
-        The most segments of a path.
+        The most segments of a path. Beyond 128, it is also held to :math:`2^{24}` coordinates.
     """
 
     rtol: float | None = None
@@ -98,7 +106,7 @@ class SecantSolver(GeodesicSolver):
             status[holds & level.converged] = Status.CONVERGED
             status[~level.length.isfinite()] = Status.NOT_FINITE
             done = holds | (level.iterations >= self.max_iterations)
-            done |= 2 * n_segments > self.max_segments
+            done |= 2 * n_segments > segment_limit(self, pairs.shape[-1])
             if done.any():
                 counts = level.iterations, torch.full_like(rows, n_segments)
                 result = GeodesicResult(level.nodes, level.length, status, *counts)

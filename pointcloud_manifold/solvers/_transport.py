@@ -1,14 +1,18 @@
 """Parallel transport along a solved geodesic."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.solvers._paths import energy, resample
-from pointcloud_manifold.solvers._protocol import Metric
+from pointcloud_manifold.solvers._paths import interpolate, locate
+from pointcloud_manifold.solvers._protocol import Metric, Terrain, shot_groups, solving
 from pointcloud_manifold.solvers._result import ConvergenceError
-from pointcloud_manifold.solvers._shooting import DAMPING
+from pointcloud_manifold.solvers._rolling import Plane
+from pointcloud_manifold.solvers._stepping import DAMPING, MAX_STEPS, next_step
 
-_MAX_STEPS = 4096
+_FIRST_STEPS = 16
 
 
 def _norm(metric: Metric, points: Tensor, vectors: Tensor) -> Tensor:
@@ -22,8 +26,10 @@ def _split(metric: Metric, points: Tensor, vectors: Tensor, along: Tensor) -> tu
     return share, vectors - share * along
 
 
-def _connection(metric: Metric, points: Tensor, steps: Tensor, vectors: Tensor) -> Tensor:
-    """Return the Christoffel symbols applied to `steps` and `vectors`.
+def _connection(
+    segments: Callable[[Tensor], Tensor], points: Tensor, steps: Tensor, vectors: Tensor
+) -> Tensor:
+    """Return the lowered Christoffel symbols, applied to `steps` and `vectors`.
 
     The energy of a straight path through a point pulls on it in proportion to the path's
     covariant acceleration, which is quadratic in the direction and so can be polarized.
@@ -31,53 +37,89 @@ def _connection(metric: Metric, points: Tensor, steps: Tensor, vectors: Tensor) 
     ratio = (steps.norm(dim=1) / vectors.norm(dim=1)).nan_to_num(0.0, 0.0)[:, None]
     reach = torch.cat([steps + ratio * vectors, steps - ratio * vectors]) / 2
     middles = points.repeat(2, 1)
-    pulls = energy(metric, torch.stack([middles - reach, middles, middles + reach], 1))[1][:, 1]
-    lowered = (torch.sub(*pulls.chunk(2)) / (-4 * ratio)).where(ratio > 0, 0.0)
-    return metric.solve(points, lowered, torch.zeros_like(points), DAMPING)
+    with torch.enable_grad():
+        paths = torch.stack([middles - reach, middles, middles + reach], 1).requires_grad_()
+        pulls = torch.autograd.grad(segments(paths).sum(), paths)[0][:, 1]
+    return (torch.sub(*pulls.chunk(2)) / (-2 * ratio)).where(ratio > 0, 0.0)
 
 
-def _carry(metric: Metric, vectors: Tensor, nodes: Tensor, first: Tensor, last: Tensor) -> Tensor:
-    """Carry `vectors` along the paths `nodes`, whose velocities are `first` and `last` at the ends.
-
-    The part along the path follows the velocity. The rest is carried by the midpoint rule, and
-    at the end is made orthogonal to the path and as long as it was, as it is in theory.
-    """
-    share, rest = _split(metric, nodes[:, 0], vectors, first)
-    length = _norm(metric, nodes[:, 0], rest)
-    middles, steps = (nodes[:, 1:] + nodes[:, :-1]) / 2, nodes.diff(dim=1)
-    for mask, variant in metric.suited_to_shots(nodes[:, 0], first):
-        if mask.any():
-            carried = rest[mask]
-            change = _connection(variant, middles[mask, 0], steps[mask, 0], carried)
-            for middle, step in zip(middles[mask].unbind(1), steps[mask].unbind(1), strict=True):
-                change = _connection(variant, middle, step, carried - change / 2)
-                carried = carried - change
-            rest[mask] = carried
-    _, rest = _split(metric, nodes[:, -1], rest, last)
-    return share * last + rest * (length / _norm(metric, nodes[:, -1], rest)).nan_to_num(1.0, 1.0)
+def _follow(
+    metric: Metric, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
+) -> tuple[Tensor, int]:
+    """Carry `vectors` by the midpoint rule; return them and the steps needed, if in bounds."""
+    point, time, rates = nodes[:, 0], times[:, :1], torch.zeros_like(vectors)
+    for step in range(-1, MAX_STEPS):  # A trial step gives the first one its rates.
+        if not (running := time < 1).any():
+            return vectors, step
+        h = next_step(time, vectors, rates, n_steps)
+        ahead = interpolate(nodes, locate(times, time + h))[:, 0]
+        middle, halfway = torch.lerp(point, ahead, 0.5), vectors.addcmul(h, rates, value=0.5)
+        lowered = _connection(metric.segments, middle, ahead - point, halfway)
+        change = metric.solve(middle, lowered, torch.zeros_like(point), DAMPING)
+        rates = (-change / h).where(running, 0.0)
+        if step >= 0:
+            point, time, vectors = ahead, time + h, vectors.addcmul(h, rates)
+    return vectors, MAX_STEPS + bool((time < 1).any())
 
 
-@torch.no_grad()
+def _roll(
+    metric: Terrain, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
+) -> tuple[Tensor, int]:
+    """Do the same in a rolling plane. The connection is then that of the images alone."""
+    marks = torch.linspace(0, 1, n_steps + 1).to(times).expand(len(times), -1)
+    plane, vectors = Plane(metric, nodes[:, 0]), vectors[..., None]
+    change = torch.zeros_like(vectors)
+    for move in interpolate(nodes, locate(times, marks)).diff(dim=1).unbind(1):
+        plane.advance(move[..., None])
+        (old, new), halfway = plane.jacobians, vectors - change
+        rolled = plane.inverses[1].mT @ plane.carry(halfway)
+        images = (halfway.mT @ old + rolled.mT @ new)[:, 0] / 2
+        lowered = _connection(metric.image_segments, plane.middle, plane.secant[:, 0], images)
+        before, change = (
+            x.mT @ (x @ (jacobian @ lowered[..., None])) / 2
+            for x, jacobian in zip(plane.inverses, plane.jacobians, strict=True)
+        )
+        vectors = plane.inverses[1].mT @ plane.carry(vectors - before) - change
+    return vectors[..., 0].masked_fill(plane.lost[:, None], torch.nan), n_steps
+
+
+@solving
 def transport(
-    metric: Metric, vectors: Tensor, nodes: Tensor, first: Tensor, last: Tensor, rtol: float
+    metric: Metric,
+    vectors: Tensor,
+    nodes: Tensor,
+    times: Tensor,
+    velocities: tuple[Tensor, Tensor],
+    rtol: float,
 ) -> Tensor:
-    """Carry `vectors` as `_carry` does, in ever shorter steps until they hold to `rtol`."""
-    rows, n_steps = torch.arange(len(vectors), device=vectors.device), nodes.shape[1] - 1
-    carried = _carry(metric, vectors, nodes, first, last)
-    while len(rows):
-        if n_steps >= _MAX_STEPS:
-            raise ConvergenceError(
-                f"{len(rows)} of {len(vectors)} transports still changed at {n_steps} steps: the "
-                f"path is too rough. Shorten it, or raise the metric's exp_rtol from {rtol}.",
-                carried,
-            )
-        n_steps *= 2
-        finer = _carry(
-            metric, vectors[rows], resample(nodes[rows], n_steps), first[rows], last[rows]
-        )
-        error, size = (
-            _norm(metric, nodes[rows, -1], x)[:, 0] for x in (finer - carried[rows], finer)
-        )
-        carried[rows] = finer
-        rows = rows[~(error <= rtol * size)]
+    """Carry `vectors` along paths with `nodes` at `times`, and with `velocities` at their ends.
+
+    The part along the path follows the velocity. The rest is carried in ever shorter steps until
+    it holds to `rtol`, and is made orthogonal to the path and as long as it was, as in theory.
+    """
+    (first, last), starts, ends = velocities, nodes[:, 0], nodes[:, -1]
+    share, rest = _split(metric, starts, vectors, first)
+    length, carried = _norm(metric, starts, rest), torch.full_like(vectors, torch.nan)
+    follow: Any = _roll if isinstance(metric, Terrain) else _follow
+    for rows, variant in shot_groups(metric, starts, first):
+        n_steps = round(1 / float(times[rows].diff().amax(1).min()))
+        if isinstance(metric, Terrain):  # Rolling needs far fewer steps than made the path.
+            n_steps = max(min(n_steps, _FIRST_STEPS), n_steps // 4)
+        while len(rows):
+            finer, taken = follow(variant, rest[rows], nodes[rows], times[rows], n_steps)
+            known = finer.isfinite().all(1, keepdim=True) & (taken <= MAX_STEPS)
+            _, finer = _split(metric, ends[rows], finer.where(known, 0.0), last[rows])
+            finer *= (length[rows] / _norm(metric, ends[rows], finer)).nan_to_num(1.0, 1.0)
+            finer += share[rows] * last[rows]
+            gaps = finer - carried[rows]
+            carried[rows] = finer.where(known, torch.nan)
+            error, size = (_norm(metric, ends[rows], x.nan_to_num()) for x in (gaps, finer))
+            done = known & gaps.isfinite().all(1, keepdim=True) & (error <= rtol * size)
+            rows, n_steps = rows[~done[:, 0]], 2 * n_steps
+            if len(rows) and taken >= MAX_STEPS:
+                raise ConvergenceError(
+                    f"{len(rows)} of {len(vectors)} transports still changed at {taken} steps: the "
+                    f"path is too rough. Shorten it, or raise the metric's exp_rtol from {rtol}.",
+                    carried,
+                )
     return carried

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.solvers._gaussian import DampedGaussian
-from pointcloud_manifold.solvers._protocol import Metric
+from pointcloud_manifold.solvers._protocol import Metric, solving
 from pointcloud_manifold.solvers._result import ConvergenceError
 
 #: Gives the squared lengths ``(B,)`` of the straight steps from starts to ends ``(B, dim)``.
@@ -22,7 +22,7 @@ _MAX_DRAWS, _MAX_TRIALS = 20, 48
 _MAX_FACTOR, _MAX_GROWTH = 16.0, 4096.0
 
 
-@torch.no_grad()
+@solving
 def metric_walk(
     metric: Metric,
     gaussian: DampedGaussian,

@@ -1,0 +1,73 @@
+"""Step along geodesics of a smooth metric, to second order and in steps that suit the path."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pointcloud_manifold.solvers._paths import energy, interpolate, locate
+from pointcloud_manifold.solvers._protocol import Metric
+
+#: Motions along eigenvalues this far below the metric's scale keep their velocity.
+DAMPING = 1e-6
+#: The most steps of one integration.
+MAX_STEPS = 4096
+#: Steps are shortened where a vector changes by more than this many times itself in unit time,
+#: by up to the second factor.
+_CALM, _MAX_SLOWING = 2.0, 1000.0
+
+
+@dataclass
+class Shot:
+    """Geodesics on the times 0 to 1. One that leaves the metric's domain ends in NaN."""
+
+    nodes: Tensor  #: (B, T + 1, dim); the last may repeat
+    times: Tensor  #: (B, T + 1)
+    velocity: Tensor  #: (B, dim) at the end
+    momentum: Tensor  #: (B, dim) at the end
+
+    def at(self, times: Tensor) -> Tensor:
+        """Return the points ``(B, S, dim)`` at `times` ``(B, S)``."""
+        return interpolate(self.nodes, locate(self.times, times))
+
+    def select(self, rows: Tensor) -> "Shot":
+        """Return some of the geodesics."""
+        return Shot(*(field[rows] for field in vars(self).values()))
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """Return the products ``(B, 1)`` of the rows of two batches ``(B, dim)``."""
+    return torch.linalg.vecdot(a, b)[:, None]
+
+
+def next_step(time: Tensor, vectors: Tensor, rates: Tensor, n_steps: int) -> Tensor:
+    """Return steps ``(B, 1)`` of ``1 / n_steps`` towards time 1, or less where `rates` are high."""
+    haste = rates.abs().amax(1, keepdim=True) / vectors.abs().amax(1, keepdim=True)
+    slowing = (haste / _CALM).nan_to_num(1.0).clamp(1.0, _MAX_SLOWING)
+    return torch.minimum(1 / (n_steps * slowing), 1 - time)
+
+
+def leapfrog(metric: Metric, start: Tensor, velocity: Tensor, n_steps: int) -> Shot:
+    """Move the point, add the force on its segment to the momentum ``G v``, and solve for v.
+
+    Points that nearly meet turn very sharply, so each geodesic chooses its own steps.
+    """
+    momentum, acceleration = metric.apply(start, velocity), torch.zeros_like(velocity)
+    goal, nodes, times = dot(velocity, momentum), [start], [torch.zeros_like(start[:, :1])]
+    for step in range(-1, MAX_STEPS):  # A trial step gives the first one its acceleration.
+        if not (running := times[-1] < 1).any():
+            break
+        h = next_step(times[-1], velocity, acceleration, n_steps)
+        point = nodes[-1].addcmul(h, velocity.addcmul(h, acceleration, value=0.5))
+        _, gradient = energy(metric, torch.stack([nodes[-1], point], 1))
+        pace = h.reciprocal().where(running, 0.0)
+        p = momentum.addcmul(gradient.sum(1), pace, value=0.5)
+        v = metric.solve(point, p, velocity, DAMPING)
+        scale = (goal / dot(v, p)).sqrt().nan_to_num(1.0, 1.0)
+        acceleration = (scale * v - velocity) * pace
+        if step >= 0:
+            velocity, momentum = velocity.addcmul(h, acceleration), scale * p
+            nodes.append(point)
+            times.append(times[-1] + h)
+    path = torch.stack(nodes, 1).masked_fill_((times[-1] < 1)[..., None], torch.nan)
+    return Shot(path, torch.cat(times, 1), velocity, momentum)
