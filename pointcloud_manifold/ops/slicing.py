@@ -3,10 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pointcloud_manifold.ops import _blocks, _slicing_numba, _threads, dispatch
+
+#: On more points, the sorting network outgrows the caches.
+_MAX_NETWORK = 2**15
 
 
 @dispatch.uncompiled
@@ -24,9 +28,10 @@ def sorted_projections(clouds: Tensor, directions: Tensor) -> Tensor:
     -------
     Tensor, shape (B, n, L)
     """
-    if not dispatch.uses_numba(clouds):
+    if fewest_directions(clouds) == 1:
         with dispatch.no_autocast():
-            return (directions @ clouds.mT).sort().values.mT
+            values = (directions @ clouds.mT).contiguous()
+        return (_sort_rows(values) if dispatch.uses_numba(clouds) else values.sort().values).mT
     if torch.is_grad_enabled() and (clouds.requires_grad or directions.requires_grad):
         return _Sorted.apply(clouds, directions)
     return _sort(clouds, directions, ordered=False)[0]
@@ -35,6 +40,29 @@ def sorted_projections(clouds: Tensor, directions: Tensor) -> Tensor:
 def block_size(clouds: Tensor) -> int:
     """Return how many projections of `clouds` are best sorted and used at once."""
     return _blocks.CACHED * torch.get_num_threads() if dispatch.uses_numba(clouds) else 2**24
+
+
+def fewest_directions(clouds: Tensor) -> int:
+    """Return the number of directions below which sorting `clouds` takes no less time."""
+    in_lanes = dispatch.uses_numba(clouds) and clouds.shape[1] <= _MAX_NETWORK
+    return _slicing_numba.WIDTH if in_lanes else 1
+
+
+def _sort_rows(values: Tensor) -> Tensor:
+    """Sort the last axis by NumPy, which is several times faster than torch; it may be in place."""
+    rows = values.detach().view(-1, values.shape[2]).numpy()
+    order = np.empty(rows.shape if values.requires_grad else 0, np.int64)
+
+    def task(start: int, stop: int) -> None:
+        if order.size:
+            order[start:stop] = rows[start:stop].argsort()
+        else:
+            rows[start:stop].sort()
+
+    _threads.parallel_for(task, len(rows), seconds=3e-8 * rows.size)
+    if not values.requires_grad:
+        return values
+    return values.gather(2, torch.from_numpy(order).view(values.shape))
 
 
 def _sort(clouds: Tensor, directions: Tensor, ordered: bool) -> tuple[Tensor, Tensor]:

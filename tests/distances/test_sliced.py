@@ -2,15 +2,18 @@ import numpy as np
 import ot
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pointcloud_manifold.distances import (
-    _sliced,
+    _pairwise_sliced,
+    _quantiles,
     earth_movers,
     pairwise_sliced_wasserstein,
     sliced_features,
     sliced_wasserstein,
     slicing_directions,
 )
+from pointcloud_manifold.ops import slicing
 from pointcloud_manifold.ops.slicing import sorted_projections
 
 
@@ -89,10 +92,12 @@ def test_single_precision_at_any_scale_and_place(scale, offset):
     np.testing.assert_allclose(pairwise_sliced_wasserstein(a, b).diagonal(), expected, rtol=1e-5)
 
 
-def test_all_pairs_and_features_agree_with_single_pairs(monkeypatch):
+@pytest.mark.parametrize("side", [1, 2, 1024])
+def test_all_pairs_and_features_agree_with_single_pairs(monkeypatch, side):
+    monkeypatch.setattr(_pairwise_sliced, "_MAX_SIDE", side)
     a, b = normal(5, 8, 3), normal(4, 6, 3)
     a[1] = a[0] + 1e-9
-    monkeypatch.setattr(_sliced, "_VALUES_AT_ONCE", 2000)
+    monkeypatch.setattr(_pairwise_sliced, "_VALUES_AT_ONCE", 2000)
     for other in (b, None):
         expected = sliced_wasserstein(a[:, None], a if other is None else other)
         np.testing.assert_allclose(pairwise_sliced_wasserstein(a, other), expected, rtol=1e-9)
@@ -107,10 +112,62 @@ def test_all_pairs_sort_each_set_once(monkeypatch):
         sorts.append(len(clouds) * len(directions))
         return sorted_projections(clouds, directions)
 
-    monkeypatch.setattr(_sliced, "sorted_projections", counted)
+    monkeypatch.setattr(_quantiles, "sorted_projections", counted)
     pairwise_sliced_wasserstein(normal(5, 8, 2), normal(4, 6, 2), 10)
     pairwise_sliced_wasserstein(normal(7, 8, 2), n_projections=10)
     assert sum(sorts) == (5 + 4 + 7) * 10
+
+
+def test_crowds_of_close_clouds_are_measured_together(monkeypatch):
+    centres = normal(3, 1, 6, 2) * torch.tensor([1e6, 1, 1]).view(3, 1, 1, 1)
+    a = (centres + 1e-7 * normal(3, 30, 6, 2)).flatten(0, 1)
+    a[40:55] = a[39].flip(0)
+    a.requires_grad_()
+    expected = sliced_wasserstein(a[:, None], a, 4)
+    singly = []
+    monkeypatch.setattr(
+        _pairwise_sliced, "paired", lambda *x: singly.append(len(x[0])) or _quantiles.paired(*x)
+    )
+    for other in (None, a):
+        found = pairwise_sliced_wasserstein(a, other, 4)
+        # Projections near 1e6 are rounded to 1e-10.
+        torch.testing.assert_close(found[:30], expected[:30], rtol=1e-9, atol=1e-9)
+        torch.testing.assert_close(found[30:], expected[30:], rtol=1e-7, atol=0)
+        slopes = (
+            torch.autograd.grad(x[30:].sum(), a, retain_graph=True) for x in (found, expected)
+        )
+        torch.testing.assert_close(*slopes, rtol=1e-6, atol=1e-6)
+    assert sum(singly) < 3 * len(a)
+
+
+def test_all_pairs_hold_no_second_matrix(monkeypatch):
+    monkeypatch.setattr(_pairwise_sliced, "_MAX_SIDE", 50)
+    made = []
+
+    class RecordSizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and not function.is_view:
+                made.append(result.numel())
+            return result
+
+    a = normal(150, 2, 2)
+    with RecordSizes():
+        pairwise_sliced_wasserstein(a, n_projections=16)
+    assert sorted(made)[-2:] == [50**2, 150**2]
+
+
+def test_large_clouds_are_sorted_alike(monkeypatch):
+    a, b = normal(2, 9, 3).requires_grad_(), normal(2, 5, 3)
+
+    def results():
+        values = sliced_wasserstein(a, b), pairwise_sliced_wasserstein(a, b), sliced_features(a)
+        slopes = [torch.autograd.grad(x.square().sum(), a)[0] for x in values]
+        return *values, *slopes, sliced_features(a.detach()), sliced_features(a[:0])
+
+    expected = results()
+    monkeypatch.setattr(slicing, "_MAX_NETWORK", 6)
+    torch.testing.assert_close(results(), expected)
 
 
 def test_empty_batches():
@@ -131,6 +188,11 @@ def test_empty_batches():
         (lambda a: pairwise_sliced_wasserstein(a[0]), r"shapes \(N, n, D\)"),
         (lambda a: pairwise_sliced_wasserstein(a.expand(50_000, 5, 2)), "at most .* pairs"),
         (lambda a: sliced_features(a.expand(50_000, 5, 2), 10**4), "lower n_projections"),
+        (lambda a: sliced_wasserstein(a.requires_grad_().expand(10**6, 5, 2), a), "for a gradient"),
+        (
+            lambda a: pairwise_sliced_wasserstein(a.requires_grad_().expand(45_000, 5, 2)),
+            "gradient",
+        ),
     ],
 )
 def test_bad_input(call, message):
