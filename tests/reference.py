@@ -1,7 +1,5 @@
 """Slow float64 references, and clouds to try them on. Nothing here uses the library."""
 
-import itertools
-
 import numpy as np
 from scipy.spatial import KDTree
 
@@ -12,21 +10,20 @@ def fisher_gram(vectors, cloud, sigma, spacing=0.4, reach=7.0):
     points = (cloud - cloud[0]) / sigma
     axes = [np.arange(x.min() - reach, x.max() + reach, spacing) for x in points.T]
     steps = [axis[:, None] - x for axis, x in zip(axes, points.T, strict=True)]
-    kernels = [np.exp(-(step**2) / 2) for step in steps]
-
-    def total(weights, factors):
-        rows = np.stack([weights * np.prod(x, 0) for x in itertools.product(*factors[:-1])])
-        return rows @ factors[-1].T
-
-    def rate(field):
-        return sum(
-            total(field[:, d], [*kernels[:d], kernels[d] * steps[d], *kernels[d + 1 :]])
-            for d in range(dim)
-        )
-
-    p = total(np.ones(n_points), kernels).ravel()
-    scores = np.stack([rate(field).ravel()[p > 0] / np.sqrt(p[p > 0]) for field in vectors])
-    return scores @ scores.T * (spacing / np.sqrt(2 * np.pi)) ** dim / (n_points * sigma**2)
+    x, y, z = [np.zeros((1, n_points))] * (3 - dim) + steps
+    velocities = np.pad(vectors, ((0, 0), (0, 0), (3 - dim, 0))).transpose(2, 0, 1)[:, :, None]
+    # Tails below 2e-22 are cut off: they are most of the work, and subnormal numbers are slow.
+    kernel_y, kernel_z = (np.exp(-(step**2) / 2) * (np.abs(step) < 10) for step in (y, z))
+    gram = 0
+    for plane in x:
+        near = np.abs(plane) < 10
+        rows, columns = kernel_y[:, near] * np.exp(-(plane[near] ** 2) / 2), kernel_z[:, near].T
+        u, v, w = velocities[..., near]
+        along = np.concatenate([(u * plane[near] + v * y[:, near]) * rows, w * rows], 2)
+        rates = along @ np.concatenate([columns, columns * z[:, near].T])
+        scores = (rates / np.sqrt(rows @ columns + 1e-100)).reshape(len(vectors), -1)
+        gram = gram + scores @ scores.T
+    return gram * (spacing / np.sqrt(2 * np.pi)) ** dim / (n_points * sigma**2)
 
 
 def spacing_of(cloud):

@@ -14,6 +14,7 @@ from pointcloud_manifold.fisher._lattice_rule import DEFAULT_RTOL, check_rtol, g
 from pointcloud_manifold.fisher._nodes import NodeRule, sampled_rule
 from pointcloud_manifold.fisher._placement import make_frame, place
 from pointcloud_manifold.ops import dispatch, lattice
+from pointcloud_manifold.ops.transforms import opaque
 
 #: Points that are spread at once, which bounds the memory of a batch without gradient.
 _POINTS_AT_ONCE = 2**13
@@ -23,6 +24,7 @@ _FIRST_DECADES = (4, 2)
 _LAST_DECADES = (24, 10)
 
 
+@opaque
 def hellinger(
     a: Tensor | ArrayLike, b: Tensor | ArrayLike, bandwidth: Any, *, rtol: float = DEFAULT_RTOL
 ) -> Tensor:

@@ -1,7 +1,7 @@
 """Kernel densities of point clouds and their Fisher metric, as differentiable torch functions."""
 
-from pointcloud_manifold.fisher._bandwidth import med, med_bandwidth
 from pointcloud_manifold.fisher._density import density, log_density
+from pointcloud_manifold.fisher._med import med, med_bandwidth
 from pointcloud_manifold.fisher._metric import (
     gram_matrix,
     inner_product,

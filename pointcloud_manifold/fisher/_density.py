@@ -20,8 +20,10 @@ from pointcloud_manifold.fisher._kernels import (
 from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops.nearest import nearest_indices
 from pointcloud_manifold.ops.pairs import Pairs, negligible_beyond
+from pointcloud_manifold.ops.transforms import opaque
 
 
+@opaque
 def density(x: Any, cloud: Any, bandwidth: Any, *, kernel: str = "gaussian") -> Tensor:
     r"""Evaluate a cloud's kernel density estimate.
 
@@ -67,11 +69,20 @@ def density(x: Any, cloud: Any, bandwidth: Any, *, kernel: str = "gaussian") -> 
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Equation 2
     and Appendix G.
+
+    Examples
+    --------
+    >>> x, cloud = [[0.0], [1.0], [4.0]], [[0.0], [2.0]]
+    >>> density(x, cloud, 1.0).numpy().round(3)
+    array([0.226, 0.242, 0.027])
+    >>> density(x, cloud, 1.5, kernel="uniform").numpy().round(3)
+    array([0.167, 0.333, 0.   ])
     """
     values, dtype = _log_density(x, cloud, bandwidth, kernel)
     return values.exp().to(dtype)
 
 
+@opaque
 def log_density(x: Any, cloud: Any, bandwidth: Any, *, kernel: str = "gaussian") -> Tensor:
     r"""Evaluate :math:`\log p(x; X)`, the logarithm of :func:`density`, at any distance.
 
@@ -98,6 +109,11 @@ def log_density(x: Any, cloud: Any, bandwidth: Any, *, kernel: str = "gaussian")
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Equation 2
     and Appendix G.
+
+    Examples
+    --------
+    >>> log_density([[0.0], [100.0]], [[0.0]], 1.0).numpy().round(1).tolist()
+    [-0.9, -5000.9]
     """
     values, dtype = _log_density(x, cloud, bandwidth, kernel)
     return values.to(dtype)

@@ -104,13 +104,17 @@ class FisherForm:
     def matrix(self, cloud: Tensor) -> Tensor:
         """Return ``H``, of shape ``(B, n D, n D)``."""
         n_clouds, n_points, dim = cloud.shape
-        size, form = n_points * dim, copy.copy(self)
-        if isinstance(self._rule, LatticeRule) and self._rule.refine:
-            # One lattice keeps H semi-definite, and it must serve the motions of single points.
-            form._rule = dataclasses.replace(self._rule, refine=False, cancels=False)
+        size = n_points * dim
         check_matrix_size(n_clouds, size)
+        if n_clouds == 0:
+            return cloud.reshape(0, size, size)
+        if type(self._rule) is LatticeRule:
+            with dispatch.no_autocast():
+                placed = place(cloud, self.frame)
+                return self._rule.matrix(placed, self.frame.to(placed), cloud.dtype)
+        form = self.fixed()
         index, rows = torch.arange(size, device=cloud.device), []
-        for part in index.split(max(1, _DIRECTION_ENTRIES // max(1, n_clouds * size))):
+        for part in index.split(max(1, _DIRECTION_ENTRIES // (n_clouds * size))):
             units = (part[:, None] == index).to(cloud.dtype).view(-1, n_points, dim)
             rows.append(form.apply(cloud, units.expand(n_clouds, -1, -1, -1)).flatten(2))
         matrix = torch.cat(rows, 1)

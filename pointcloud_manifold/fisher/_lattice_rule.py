@@ -5,14 +5,19 @@ of the lattice, where it is below ``exp(3.1 - 6.9 spacing ** (-2 / 3))`` of the 
 *Truncation* of the kernels at ``reach`` is about ``0.8 reach exp(-reach ** 2 / 2)`` of the upper
 bound ``|V| ** 2 / n``. Motions that hardly change the density have a value far below that bound,
 so a cloud with such a direction is integrated again, on a finer and wider lattice.
+
+In three dimensions few pairs lie along an axis, and the aliasing at different places cancels, so
+large clouds start on a coarse lattice. They are integrated again on a fine one if the integrand
+turns out to fill only a few places, or if the points keep step with the lattice.
 """
 
-import dataclasses
 import functools
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold._validation import check_positive
@@ -23,11 +28,15 @@ MIN_RTOL = 1e-8
 #: Level ``j`` serves values down to ``_FIRST_SHARE / 10 ** j`` of their upper bound.
 _FIRST_SHARE = 0.02
 _LAST_LEVEL = 8
-#: Among this many points in three dimensions few pairs lie along an axis, and aliasing cancels.
+_SHARES = _FIRST_SHARE / 10.0 ** np.arange(_LAST_LEVEL)
+#: Clouds of this many points start on the lattice whose aliasing is this many times `rtol`.
 _MANY_POINTS = 128
 _CANCELLATION = 8.4
-#: It does not for a motion whose square lies mostly in fewer coordinates than this.
-_FEW_COORDINATES = 16
+#: It cancels if the integrand fills this many cubic bandwidths, as that of 12 lone points does.
+_MIN_VOLUME = 700
+#: The places of points between the lattice's planes are counted in this many bins.
+_BINS = 16
+_HARMONICS = np.exp(2j * np.pi / _BINS * np.outer([1, 2], np.arange(_BINS)))
 _COARSEST = lattice.Grid(spacing=1.15, window=8)
 _MAX_WINDOW = 120
 
@@ -62,19 +71,6 @@ def grid_for(aliasing: float, truncation: float) -> lattice.Grid:
     return lattice.Grid(spacing, min(_MAX_WINDOW, max(8, math.ceil(2 * reach / spacing))))
 
 
-@functools.cache
-def rotation(dim: int) -> tuple[tuple[float, ...], ...]:
-    """Return a fixed rotation that lines no lattice axis up with a simple direction.
-
-    Made shapes have faces and rows along the axes. On an upright lattice their aliasing errors
-    add up, to several per cent; on a tilted one they cancel.
-    """
-    skew = torch.tensor(
-        [[0, -0.37, 0.83], [0.37, 0, -0.52], [-0.83, 0.52, 0]], dtype=torch.float64, device="cpu"
-    )
-    return tuple(map(tuple, torch.linalg.matrix_exp(skew[:dim, :dim]).tolist()))
-
-
 @dataclass(frozen=True)
 class LatticeRule:
     """The integral for clouds ``(B, n, D)`` and directions ``(B, m, n, D)``, at unit bandwidth."""
@@ -82,8 +78,6 @@ class LatticeRule:
     rtol: float
     #: Whether the lattice may depend on the directions.
     refine: bool = True
-    #: Whether errors may be left to cancel among many points.
-    cancels: bool = True
 
     def gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the m directions."""
@@ -93,44 +87,97 @@ class LatticeRule:
         """Return ``H v`` for each direction, of shape ``(B, m, n, D)``."""
         return self._integrate(cloud, vectors, gram=False)
 
-    def _gram_at(self, cloud: Tensor, vectors: Tensor, level: int) -> Tensor:
-        return lattice.gram(cloud, vectors, self._grid(cloud, level))
+    def matrix(self, cloud: Tensor, frame: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return ``H``, for directions whose rows `frame` multiplies.
 
-    def _apply_at(self, cloud: Tensor, vectors: Tensor, level: int) -> Tensor:
-        return lattice.apply(cloud, vectors, self._grid(cloud, level))
+        Each cloud has one lattice, which keeps H semi-definite: that of `apply` if the rule does
+        not refine, and else one that serves the motions of single points.
+        """
+        coarse = np.zeros(len(cloud), bool)
+        if self._starts_coarse(cloud) and not self.refine:
+            still = torch.zeros_like(cloud[:, None], dtype=dtype)
+            coarse = self._attempt(cloud.detach(), still, True, True, 0)[2]
+        parts = [
+            lattice.matrix(_take(cloud, rows), choose_grid(self.rtol, cancels, 0), frame, dtype)
+            for cancels in (False, True)
+            if len(rows := np.flatnonzero(coarse == cancels))
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat(parts)[torch.as_tensor(coarse.argsort(kind="stable").argsort())]
 
-    def _grid(self, cloud: Tensor, level: int) -> lattice.Grid:
-        return choose_grid(self.rtol, self._cancels(cloud), level)
-
-    def _cancels(self, cloud: Tensor) -> bool:
-        return self.cancels and cloud.shape[2] == 3 and cloud.shape[1] >= _MANY_POINTS
+    def _starts_coarse(self, cloud: Tensor) -> bool:
+        return cloud.shape[2] == 3 and cloud.shape[1] >= _MANY_POINTS
 
     def _integrate(self, cloud: Tensor, vectors: Tensor, gram: bool) -> Tensor:
-        form = self._gram_at if gram else self._apply_at
-        result = form(cloud, vectors, 0)
-        if not self.refine:
-            return result
-        bounds = torch.linalg.vector_norm(vectors.detach(), dim=(2, 3)).square()
-        if self._cancels(cloud):
-            peaks = vectors.detach().abs().amax((2, 3)).square()
-            local = (peaks * _FEW_COORDINATES > bounds).any(1)
-            if local.any():
-                rows, careful = local.nonzero()[:, 0], dataclasses.replace(self, cancels=False)
-                finer = careful._integrate(cloud[rows], vectors[rows], gram)
-                result = result.index_copy(0, rows, finer)
-                bounds = bounds * ~local[:, None]
-        bounds *= _FIRST_SHARE / cloud.shape[1]
-        for level in range(1, _LAST_LEVEL + 1):
-            with torch.no_grad():
-                squares = result.diagonal(0, 1, 2) if gram else (result * vectors).sum((2, 3))
-                short = squares < bounds
-                if not short.any():
-                    break
-                # A cloud waits for the level that its estimate asks for, skipping those between.
-                waiting = (squares < bounds / 10).any(1) & (level < _LAST_LEVEL)
-                rows = (short.any(1) & ~waiting).nonzero()[:, 0]
-            if len(rows):
-                finer = form(cloud[rows], vectors[rows], level)
-                result = result.index_copy(0, rows, finer)
-            bounds = bounds / 10
+        """Integrate each cloud again, until its lattice suits what came out."""
+        result = cloud
+        pending = {(0, self._starts_coarse(cloud)): np.arange(len(cloud))}
+        while pending:
+            level, cancels = min(pending, key=lambda key: (not key[1], key[0]))
+            rows = pending.pop((level, cancels))
+            values, needed, cancelled = self._attempt(
+                _take(cloud, rows), _take(vectors, rows), gram, cancels, level
+            )
+            if len(rows) < len(cloud):
+                values = result.index_copy(0, torch.as_tensor(rows, device=cloud.device), values)
+            result = values
+            for index in ((needed > level) | (cancelled != cancels)).nonzero()[0]:
+                # Where the level was too low, the integrand that was seen is mostly error.
+                key = (int(needed[index]), cancels) if needed[index] > level else (level, False)
+                pending[key] = np.union1d(pending.get(key, rows[:0]), rows[index])
         return result
+
+    def _attempt(
+        self, cloud: Tensor, vectors: Tensor, gram: bool, cancels: bool, level: int
+    ) -> tuple[Tensor, NDArray, NDArray]:
+        """Return the values, the level that each cloud needs, and whether its aliasing cancels."""
+        values, nodes = self._evaluate(cloud, vectors, gram, cancels, level)
+        n_clouds, m, n_points, _ = vectors.shape
+        needed, cancelled = np.zeros(n_clouds), np.zeros(n_clouds, bool)
+        if not (self.refine or cancels):
+            return values, needed, cancelled
+        spacing, found = choose_grid(self.rtol, cancels, level).spacing, []
+        if self.refine:
+            result, vectors = values.detach(), vectors.detach()
+            squares = result.diagonal(0, 1, 2) if gram else (result * vectors).sum((2, 3))
+            found += [squares, torch.linalg.vector_norm(vectors, dim=(2, 3))]
+        if cancels:
+            found += [nodes, _count_places(cloud.detach(), spacing)]
+        table = torch.cat(found, 1).cpu().numpy()  # One copy, as each waits for the device.
+        if self.refine:
+            squares, norms, table = table[:, :m], table[:, m : 2 * m], table[:, 2 * m :]
+            with np.errstate(over="ignore"):
+                bounds = norms * norms / n_points
+            needed = (squares[..., None] < bounds[..., None] * _SHARES).sum(2).max(1)
+        if cancels:
+            small = table[:, : m + 1] < _MIN_VOLUME / spacing**3
+            few = (small[:, 1:] & (norms > 0)).any(1) if self.refine else small[:, 0]
+            cancelled = ~(few | _keep_step(table[:, m + 1 :], n_points))
+        return values, needed, cancelled
+
+    def _evaluate(
+        self, cloud: Tensor, vectors: Tensor, gram: bool, cancels: bool, level: int
+    ) -> lattice.Integral:
+        form = lattice.gram if gram else lattice.apply
+        return form(cloud, vectors, choose_grid(self.rtol, cancels, level))
+
+
+def _take(batch: Tensor, rows: NDArray) -> Tensor:
+    return batch if len(rows) == len(batch) else batch[torch.as_tensor(rows, device=batch.device)]
+
+
+def _count_places(cloud: Tensor, spacing: float) -> Tensor:
+    """Return histograms ``(B, _BINS D)`` of the points' places between the lattice's planes."""
+    bins = (cloud * (_BINS / spacing)).long().bitwise_and_(_BINS - 1)
+    counts = cloud.new_zeros((len(cloud), _BINS, cloud.shape[2]))
+    return counts.scatter_add_(1, bins, cloud.new_ones(()).expand_as(cloud)).flatten(1)
+
+
+def _keep_step(counts: NDArray, n_points: int) -> NDArray:
+    """Whether the points prefer one or two places, as those of a grid or of flat faces can.
+
+    Random places pass the second threshold once in a thousand clouds.
+    """
+    factors = np.abs(_HARMONICS @ counts.reshape(len(counts), _BINS, -1)).max((1, 2))
+    return factors > max(0.1 * n_points, 3 * math.sqrt(n_points))

@@ -1,13 +1,16 @@
 """The Fisher metric of point clouds, as functions of tensors."""
 
+import math
 from typing import Any
 
 from torch import Tensor
 
 from pointcloud_manifold._validation import as_cloud, as_shaped, flatten_batches
-from pointcloud_manifold.fisher._form import DEFAULT_RTOL, FisherForm
+from pointcloud_manifold.fisher._form import DEFAULT_RTOL, FisherForm, check_matrix_size
+from pointcloud_manifold.ops.transforms import opaque
 
 
+@opaque
 def inner_product(
     u: Any,
     v: Any,
@@ -43,7 +46,7 @@ def inner_product(
     rtol : float
         The integral's error, relative to :math:`\|U\| \|V\|`. Below 1e-5 it needs float64.
     kernel : {"gaussian", "sigmoid"}
-        See :func:`density`. The sigmoid kernel is far slower. The three compact kernels are
+        See :func:`density`. The sigmoid kernel is slower. The three compact kernels are
         refused, because they give a point infinite Fisher information.
 
     Returns
@@ -67,9 +70,10 @@ def inner_product(
     cloud, form = _prepare(cloud, bandwidth, quadrature, rtol, kernel)
     u, v = as_shaped(u, "u", cloud.shape[-2:]), as_shaped(v, "v", cloud.shape[-2:])
     batch, (u, v, cloud) = flatten_batches(u=(u, 2), v=(v, 2), cloud=(cloud, 2))
-    return form.inner_product(cloud, u, v).reshape(batch)
+    return _finite(form.inner_product(cloud, u, v), form).reshape(batch)
 
 
+@opaque
 def squared_norm(
     v: Any,
     cloud: Any,
@@ -94,14 +98,26 @@ def squared_norm(
     Returns
     -------
     Tensor, shape (...)
+
+    Examples
+    --------
+    Spinning a ring of points hardly changes its density, but inflating it does:
+
+    >>> import torch
+    >>> angles = torch.arange(24) * (torch.pi / 12)
+    >>> ring = torch.stack([angles.cos(), angles.sin()], 1)
+    >>> spin = torch.stack([-angles.sin(), angles.cos()], 1)
+    >>> [round(float(squared_norm(v, ring, 0.2)), 1) for v in (spin, ring)]
+    [0.0, 24.5]
     """
     cloud, form = _prepare(cloud, bandwidth, quadrature, rtol, kernel)
     batch, (v, cloud) = flatten_batches(
         v=(as_shaped(v, "v", cloud.shape[-2:]), 2), cloud=(cloud, 2)
     )
-    return form.squared_norm(cloud, v).reshape(batch)
+    return _finite(form.squared_norm(cloud, v), form).reshape(batch)
 
 
+@opaque
 def gram_matrix(
     vectors: Any,
     cloud: Any,
@@ -122,15 +138,27 @@ def gram_matrix(
     Returns
     -------
     Tensor, shape (..., m, m)
+
+    Examples
+    --------
+    Two points on a line move together, or apart:
+
+    >>> motions = [[[1.0], [1.0]], [[-1.0], [1.0]]]
+    >>> gram_matrix(motions, [[0.0], [1.0]], 1.0).abs().numpy().round(2)
+    array([[0.8 , 0.  ],
+           [0.  , 0.34]])
     """
     cloud, form = _prepare(cloud, bandwidth, quadrature, rtol, kernel)
     vectors = as_shaped(vectors, "vectors", cloud.shape[-2:])
     if vectors.ndim < 3:
         raise ValueError(f"vectors must have shape (..., m, n, D), got {tuple(vectors.shape)}")
     batch, (vectors, cloud) = flatten_batches(vectors=(vectors, 3), cloud=(cloud, 2))
-    return form.gram(cloud, vectors).reshape(*batch, vectors.shape[1], vectors.shape[1])
+    m = vectors.shape[1]
+    check_matrix_size(len(cloud), m)
+    return _finite(form.gram(cloud, vectors), form).reshape(*batch, m, m)
 
 
+@opaque
 def metric_vector_product(
     v: Any,
     cloud: Any,
@@ -153,14 +181,23 @@ def metric_vector_product(
     Returns
     -------
     Tensor, shape (..., n, D)
+
+    Examples
+    --------
+    For points far apart, :math:`H = I / (n \sigma^2)`:
+
+    >>> metric_vector_product([[1.0], [-3.0]], [[0.0], [50.0]], 0.5).numpy().round(2)
+    array([[ 2.],
+           [-6.]])
     """
     cloud, form = _prepare(cloud, bandwidth, quadrature, rtol, kernel)
     batch, (v, cloud) = flatten_batches(
         v=(as_shaped(v, "v", cloud.shape[-2:]), 2), cloud=(cloud, 2)
     )
-    return form.apply(cloud, v[:, None]).reshape(*batch, *cloud.shape[1:])
+    return _finite(form.apply(cloud, v[:, None]), form).reshape(*batch, *cloud.shape[1:])
 
 
+@opaque
 def metric_matrix(
     cloud: Any,
     bandwidth: Any,
@@ -169,7 +206,10 @@ def metric_matrix(
     rtol: float = DEFAULT_RTOL,
     kernel: str = "gaussian",
 ) -> Tensor:
-    r"""Return the dense matrix :math:`H` of the metric, for small clouds.
+    r"""Return the dense matrix :math:`H` of the metric.
+
+    .. math:: H_{ia, jb} = \int \frac1p \frac{\partial p}{\partial x_{ia}}
+        \frac{\partial p}{\partial x_{jb}} \, dx
 
     Row ``i * D + j`` is coordinate j of point i, as in ``v.flatten(-2)``. A batch may hold
     :math:`2^{29}` entries in all, which is one cloud of 7,700 points in 3-D.
@@ -184,10 +224,19 @@ def metric_matrix(
     Returns
     -------
     Tensor, shape (..., n * D, n * D)
+
+    Examples
+    --------
+    Only points whose kernels overlap are coupled:
+
+    >>> metric_matrix([[0.0], [1.0], [50.0]], 1.0).numpy().round(2)
+    array([[0.19, 0.08, 0.  ],
+           [0.08, 0.19, 0.  ],
+           [0.  , 0.  , 0.33]])
     """
     cloud, form = _prepare(cloud, bandwidth, quadrature, rtol, kernel)
     batch, (cloud,) = flatten_batches(cloud=(cloud, 2))
-    matrix = form.matrix(cloud)
+    matrix = _finite(form.matrix(cloud), form)
     return matrix.reshape(*batch, *matrix.shape[1:])
 
 
@@ -196,3 +245,12 @@ def _prepare(
 ) -> tuple[Tensor, FisherForm]:
     cloud = as_cloud(cloud, "cloud")
     return cloud, FisherForm(cloud.shape[-2], cloud.shape[-1], bandwidth, quadrature, rtol, kernel)
+
+
+def _finite(result: Tensor, form: FisherForm) -> Tensor:
+    if not math.isfinite(result.detach().sum()) and not result.isfinite().all():
+        raise ValueError(
+            f"bandwidth is too small for the velocities: at {form.sigma:.3g} the metric overflows "
+            f"{result.dtype}; expected a larger bandwidth, or other units"
+        )
+    return result

@@ -14,18 +14,21 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pointcloud_manifold._validation import check_positive
-from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops import dispatch, nodes
+from pointcloud_manifold.ops.fused_forms import FusedForm
 from pointcloud_manifold.ops.pairs import BlockFunction, Pairs, Side, negligible_beyond
 
 #: Offsets evaluated together against a point's neighbours.
 _OFFSETS_AT_ONCE = 512
-#: Up to this many directions, each point keeps its own share of the Gram matrix.
+#: Up to this many directions, each point keeps its own share of the Gram matrix, and the CPU's
+#: kernel is faster than matrix products.
 _MAX_DIRECT_GRAM = 16
 #: Limits on the sampled rule's offsets, and on its nodes for one cloud.
 _MIN_OFFSETS = 2**9
@@ -51,9 +54,36 @@ class NodeRule:
 
     offsets: np.ndarray | None
     weights: np.ndarray
+    #: What `_shares` computes, as `nodes.Nodes` describes it.
+    _sigmoid: ClassVar = False
+    _power: ClassVar = 2
 
     def gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the m directions."""
+        fused = self._fused(cloud, vectors)
+        return fused.gram(cloud, vectors)[0] if fused else self._gram(cloud, vectors)
+
+    def apply(self, cloud: Tensor, vectors: Tensor) -> Tensor:
+        """Return ``H v`` for each direction, of shape ``(B, m, n, D)``."""
+        fused = self._fused(cloud, vectors)
+        return fused.apply(cloud, vectors)[0] if fused else self._apply(cloud, vectors)
+
+    def _fused(self, cloud: Tensor, vectors: Tensor) -> FusedForm | None:
+        """Return the short cut for values and first derivatives, where there is one."""
+        if not dispatch.uses_numba(cloud) or vectors.shape[1] > _MAX_DIRECT_GRAM:
+            return None
+        _, n_points, dim = cloud.shape
+        offsets = np.zeros((1, dim)) if self.offsets is None else np.ascontiguousarray(self.offsets)
+        around = nodes.Nodes(offsets, self.weights / n_points, self._sigmoid, self._power)
+        anchors, reach = self._anchors(cloud, vectors.dtype)
+        cost = 1 + (vectors.shape[1] + 1) * dim // 8
+        pairs = Pairs(anchors, cloud, reach, cost, target_cost=16 * cost)
+        kernel = functools.partial(
+            nodes.fused_pass, around, pairs, None if anchors is cloud else anchors
+        )
+        return FusedForm(kernel, self._gram, self._apply)
+
+    def _gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         n_clouds, n_vectors = vectors.shape[:2]
         if n_vectors <= _MAX_DIRECT_GRAM:
             shares = self._sum(cloud, vectors, gram=True)
@@ -64,8 +94,7 @@ class NodeRule:
                 gram = images @ vectors.flatten(2).to(cloud.dtype).mT
         return ((gram + gram.mT) / 2).to(vectors.dtype)
 
-    def apply(self, cloud: Tensor, vectors: Tensor) -> Tensor:
-        """Return ``H v`` for each direction, of shape ``(B, m, n, D)``."""
+    def _apply(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         return self._images(cloud, vectors).to(vectors.dtype)
 
     def _images(self, cloud: Tensor, vectors: Tensor) -> Tensor:

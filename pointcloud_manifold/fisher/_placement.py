@@ -1,13 +1,14 @@
 """Move clouds into the coordinates in which the quadrature rules work."""
 
+import functools
 import math
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold.fisher._bandwidth import whitening
-from pointcloud_manifold.fisher._lattice_rule import rotation
 from pointcloud_manifold.ops import dispatch
 
 #: In bandwidths: clouds further out than this are moved back, and wider ones are refused.
@@ -18,7 +19,20 @@ _MAX_EXTENT = 2.0**60
 def make_frame(bandwidth: Any, dim: int, tilted: bool) -> Tensor:
     """Return the matrix A such that ``x @ A`` has unit bandwidth, `tilted` to suit a lattice."""
     frame = whitening(bandwidth, dim, torch.device("cpu"))
-    return frame @ frame.new_tensor(rotation(dim)) if tilted else frame
+    return frame @ torch.from_numpy(_rotation(dim)) if tilted else frame
+
+
+@functools.cache
+def _rotation(dim: int) -> NDArray:
+    """Return a fixed rotation that lines no lattice axis up with a simple direction.
+
+    Made shapes have faces and rows along the axes. On an upright lattice their aliasing errors
+    add up, to several per cent; on a tilted one they cancel.
+    """
+    skew = torch.tensor(
+        [[0, -0.37, 0.83], [0.37, 0, -0.52], [-0.83, 0.52, 0]], dtype=torch.float64, device="cpu"
+    )
+    return torch.linalg.matrix_exp(skew[:dim, :dim]).numpy()
 
 
 def place(cloud: Tensor, frame: Tensor) -> Tensor:
@@ -41,9 +55,11 @@ def place(cloud: Tensor, frame: Tensor) -> Tensor:
 def transform(rows: Tensor, matrix: Tensor) -> Tensor:
     """Return ``rows @ matrix``, taken in the widest float so that TF32 settings cannot blur it."""
     wide = dispatch.widest_float(rows.device)
-    return (rows.to(wide) @ matrix.to(wide).to(rows.device)).to(rows.dtype)
+    # CUDA buffers a copy from the host, so there is no need to wait for it.
+    matrix = matrix.to(wide).to(rows.device, non_blocking=rows.is_cuda)
+    return (rows.to(wide) @ matrix).to(rows.dtype)
 
 
 def _extent(tensor: Tensor) -> float:
-    low, high = tensor.detach().aminmax()
-    return max(-float(low), float(high))
+    low, high = torch.stack(tensor.detach().aminmax()).tolist()
+    return math.inf if math.isnan(low) else max(-low, high)

@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -30,6 +31,8 @@ _MAX_EXTENT = 2.0**46
 @dataclass(frozen=True, eq=False)
 class SigmoidNodes(NodeRule):
     """Nodes around each point of the cloud, which are a sample of the sigmoid kernel."""
+
+    _sigmoid: ClassVar = True
 
     @classmethod
     def like(cls, gaussian: NodeRule) -> "SigmoidNodes":
@@ -58,6 +61,8 @@ class _Tiles(NodeRule):
 
     width: float
     reach: float
+    _sigmoid: ClassVar = True
+    _power: ClassVar = 1
 
     def _anchors(self, cloud: Tensor, precision: torch.dtype) -> tuple[Tensor, float]:
         extent = float(cloud.detach().abs().max())
@@ -106,13 +111,12 @@ def _tiles(dim: int, error: float) -> _Tiles:
 class SigmoidLatticeRule(LatticeRule):
     """The trapezoid rule for the sigmoid kernel, for D <= 3."""
 
-    def _gram_at(self, cloud: Tensor, vectors: Tensor, level: int) -> Tensor:
-        rule = self._tiles_at(cloud, level)
-        return torch.cat(list(map(rule.gram, cloud.split(1), vectors.split(1))))
+    def _starts_coarse(self, cloud: Tensor) -> bool:
+        return False
 
-    def _apply_at(self, cloud: Tensor, vectors: Tensor, level: int) -> Tensor:
-        rule = self._tiles_at(cloud, level)
-        return torch.cat(list(map(rule.apply, cloud.split(1), vectors.split(1))))
-
-    def _tiles_at(self, cloud: Tensor, level: int) -> _Tiles:
-        return _tiles(cloud.shape[2], self.rtol * smallest_share(level))
+    def _evaluate(
+        self, cloud: Tensor, vectors: Tensor, gram: bool, cancels: bool, level: int
+    ) -> lattice.Integral:
+        rule = _tiles(cloud.shape[2], self.rtol * smallest_share(level))
+        parts = map(rule.gram if gram else rule.apply, cloud.split(1), vectors.split(1))
+        return lattice.Integral(torch.cat(list(parts)), cloud.new_empty((len(cloud), 0)))

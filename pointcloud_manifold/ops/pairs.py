@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.ops import _tree, _tree_numba, dispatch
+from pointcloud_manifold.ops.transforms import pull_back
 
 Side = Literal["target", "source"]
 BlockFunction = Callable[..., Sequence[Tensor]]
@@ -187,32 +188,12 @@ class _Map(torch.autograd.Function):
         wanted = [index for index, need in enumerate(needed) if need]
         gradients = iter(
             pairs.map(
-                _pull_back(function, len(inputs), wanted),
+                pull_back(function, 1 + len(inputs), [1 + index for index in wanted]),
                 inputs + [(side, c) for (side, _), c in zip(outputs, cotangents, strict=True)],
                 [(sides[index], inputs[index][1].shape) for index in wanted],
             )
         )
         return None, None, None, None, *(next(gradients) if need else None for need in needed)
-
-
-def _pull_back(function: BlockFunction, n_inputs: int, wanted: list[int]) -> BlockFunction:
-    """Return the block function from inputs and cotangents to the `wanted` inputs' gradients."""
-
-    def pulled_back(padding: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
-        nested = torch.is_grad_enabled()  # Only inside a higher derivative.
-        with torch.enable_grad():
-            leaves = [tensors[index].requires_grad_() for index in wanted]
-            results = function(padding, *tensors[:n_inputs])
-            pairs = zip(results, tensors[n_inputs:], strict=True)
-            live = [(result, cotangent) for result, cotangent in pairs if result.requires_grad]
-            if not live:
-                return [torch.zeros_like(leaf) for leaf in leaves]
-            values, cotangents = zip(*live, strict=True)
-            return torch.autograd.grad(
-                values, leaves, cotangents, create_graph=nested, materialize_grads=True
-            )
-
-    return pulled_back
 
 
 def _take(tensor: Tensor, rows: Tensor) -> Tensor:

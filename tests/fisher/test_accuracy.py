@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import pointcloud_manifold as pcm
+from pointcloud_manifold.fisher._form import FisherForm
+from pointcloud_manifold.ops import lattice
 from tests.reference import even_sphere, fisher_gram, make_cloud, make_fields, spacing_of
 
 CLOUDS = [
@@ -121,3 +123,60 @@ def test_motions_of_single_points_are_within_half_a_percent():
     np.testing.assert_allclose(pcm.fisher.squared_norm(fields, cloud, sigma), expected, rtol=5e-3)
     matrix = pcm.fisher.metric_matrix(cloud, sigma)
     np.testing.assert_allclose(matrix.diagonal()[::5], expected, rtol=5e-3)
+
+
+#: Rows along the axes of the tilted lattice, where its aliasing is worst, at unit bandwidth.
+AXES = FisherForm(1, 3, 1.0).frame.numpy().T
+
+
+def along_the_lattice(kind, rng):
+    """A cloud in the lattice's axes, and a field, whose errors do not cancel."""
+    pair = np.arange(160)[:, None] % 2 * [4.0, 0, 0]
+    field = np.zeros((160, 3)) + np.array([1.0, 0, 0])
+    if kind == "padded":
+        return pair, field
+    if kind == "clusters":
+        return pair + 0.3 * rng.normal(size=(160, 3)), field
+    if kind == "one moving part":
+        still = rng.uniform(10, 35, (160, 3))
+        return np.concatenate([pair, still]), np.concatenate([field, 0 * still])
+    if kind == "two faces":
+        return pair + rng.uniform(0, 25, (160, 3)) * [0, 1, 1], field
+    return 4.6 * np.mgrid[:8, :5, :4].reshape(3, -1).T, field
+
+
+@pytest.mark.parametrize("kind", ["padded", "clusters", "one moving part", "two faces", "grid"])
+def test_errors_that_do_not_cancel_are_noticed(kind, path):
+    cloud, field = along_the_lattice(kind, np.random.default_rng(8))
+    expected = fisher_gram(field[None], cloud, 1.0, spacing=0.5, reach=6.0).item()
+    clouds = cloud + np.linspace(0, 0.8, 3)[:, None, None]
+    inputs = torch.tensor(clouds), torch.tensor(field).expand(3, 1, -1, -1)
+    coarse = lattice.gram(*inputs, lattice.Grid(1.15, 8)).values
+    assert (coarse / expected - 1).abs().max() > 5e-3
+
+    clouds, field = clouds @ AXES, field @ AXES
+    for unit in (1e-12, 1e12):
+        values = pcm.fisher.squared_norm(np.float32(field * unit), np.float32(clouds), 1.0)
+        np.testing.assert_allclose(values, expected * unit**2, rtol=5e-3)
+    images = pcm.fisher.metric_vector_product(field, clouds, 1.0).numpy()
+    np.testing.assert_allclose((images * field).sum((1, 2)), expected, rtol=5e-3)
+
+
+def test_a_fixed_form_suits_its_lattice_to_each_cloud():
+    rng = np.random.default_rng(9)
+    padded, field = along_the_lattice("padded", rng)
+    clouds = torch.tensor(np.stack([rng.uniform(0, 30, (160, 3)), padded @ AXES]))
+    fields, form = torch.tensor(field @ AXES).expand(2, 1, -1, -1), FisherForm(160, 3, 1.0).fixed()
+    images = form.apply(clouds, fields).flatten(1)
+    expected = fisher_gram(field[None], padded, 1.0).item()
+    assert images[1] @ fields[1].flatten() == pytest.approx(expected, rel=5e-3)
+    torch.testing.assert_close(images, form.matrix(clouds) @ fields[0].flatten())
+
+
+@pytest.mark.parametrize("kind", ["sphere", "box", "grid", "uniform"])
+def test_ordinary_clouds_take_one_coarse_pass(kind, monkeypatch):
+    rng, gram, grids = np.random.default_rng(10), lattice.gram, []
+    monkeypatch.setattr(lattice, "gram", lambda *inputs: grids.append(inputs[2]) or gram(*inputs))
+    cloud = make_cloud(kind, 512, 3, rng)
+    pcm.fisher.squared_norm(make_fields(cloud, rng)[:2], cloud, 0.5 * spacing_of(cloud))
+    assert grids == [(1.15, 8)]

@@ -107,3 +107,35 @@ def test_whitening_is_twice_differentiable(bandwidth):
 def test_bad_bandwidths_are_refused(bandwidth, cause):
     with pytest.raises(ValueError, match=f"bandwidth.*{cause}"):
         as_bandwidth(bandwidth, 2)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3])
+@pytest.mark.parametrize(("n_points", "n_twinned", "copies"), [(2, 2, 1), (30, 1, 1), (30, 30, 20)])
+def test_med_counts_twins_of_rounding_once(dim, n_points, n_twinned, copies):
+    rng = np.random.default_rng(dim)
+    cloud = np.float32(
+        rng.permutation(n_points)[:, None] / 3 + rng.uniform(0, 0.1, (n_points, dim))
+    )
+    twins = cloud[:n_twinned].repeat(copies, 0)
+    twins += np.spacing(twins) * rng.choice([-2, -1, 1, 2], twins.shape)
+    both = rng.permutation(np.concatenate([cloud, twins]))
+    for dtype in (np.float32, np.float64):
+        assert med(both.astype(dtype)) == pytest.approx(dense_med(cloud), rel=1e-4)
+
+
+@pytest.mark.parametrize("n_scans", [2, 5])
+@pytest.mark.parametrize("noise", [1e-7, 1e-5, 1e-4])
+def test_med_counts_merged_scans_once(n_scans, noise):
+    rng = np.random.default_rng(n_scans)
+    cloud = rng.uniform(size=(500, 3))
+    merged = (cloud + noise * rng.normal(size=(n_scans, 500, 3))).reshape(-1, 3)
+    assert med(merged) == pytest.approx(dense_med(cloud), rel=0.02)
+
+
+@pytest.mark.parametrize("n_points", [3, 4, 10, 40, 300])
+def test_med_sees_no_twins_in_ordinary_clouds(n_points):
+    rng = np.random.default_rng(n_points)
+    angles, sheets = rng.uniform(0, 6, (10, n_points, 1)), rng.uniform(size=(10, n_points, 2))
+    outlier = np.concatenate([sheets[:, 1:], np.full((10, 1, 2), 1e9)], 1)
+    for clouds in (np.sin(angles + np.array([0, 1])), sheets, sheets + 5e6, outlier):
+        np.testing.assert_allclose(med(clouds), [dense_med(cloud) for cloud in clouds])

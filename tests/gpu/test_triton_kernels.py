@@ -50,7 +50,7 @@ def test_a_backward_pass_takes_the_path_of_its_value(triton_target, draw, monkey
     clouds, vectors = draw(1, 3, 1), draw(1, 1, 3, 1)
 
     def gram(clouds):
-        return lattice.gram(clouds, vectors.to(clouds.device), lattice.Grid(1.15, 8))
+        return lattice.gram(clouds, vectors.to(clouds.device), lattice.Grid(1.15, 8)).values
 
     (expected,) = torch.autograd.grad(gram(clouds.requires_grad_()), clouds)
     with triton_target.selected():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pointcloud_manifold.ops import lattice
-from pointcloud_manifold.ops.lattice import _fused, _transfer_torch
+from pointcloud_manifold.ops.lattice import _fused, _matrix, _transfer_numba, _transfer_torch
 from pointcloud_manifold.ops.lattice._grid import Tiles, label_rows
 from pointcloud_manifold.ops.lattice._transfer import gather, spread
 
@@ -32,8 +32,8 @@ def test_gather_is_the_adjoint_of_spread(dim, order, path):
 
 def value_and_gradients(clouds, vectors, grid):
     inputs = [clouds.clone().requires_grad_(), vectors.clone().requires_grad_()]
-    gram = lattice.gram(*inputs, grid)
-    return gram, *torch.autograd.grad(gram.square().sum(), inputs)
+    gram, nodes = lattice.gram(*inputs, grid)
+    return gram, nodes, *torch.autograd.grad(gram.square().sum(), inputs)
 
 
 @pytest.mark.parametrize(("dim", "extent"), [(1, 9000), (2, 400), (3, 80)])
@@ -63,3 +63,37 @@ def test_the_torch_path_is_the_same_in_chunks(monkeypatch, use_torch_path):
     use_torch_path()
     monkeypatch.setattr(_transfer_torch, "_CHUNK", 15_000)
     torch.testing.assert_close(value_and_gradients(*inputs), whole)
+
+
+@pytest.mark.parametrize("max_points", [0, 100])
+def test_long_jobs_give_the_same_in_steps(max_points, monkeypatch):
+    inputs = 3 * randn(3, 30, 3), randn(3, 2, 30, 3), lattice.Grid(1.15, 8)
+    tiles, moments = Tiles.under(inputs[0], inputs[2], torch.float64), randn(90, 2, 2, 2, 2)
+    whole = value_and_gradients(*inputs), spread(inputs[0], tiles, moments)
+    monkeypatch.setattr(_fused, "_MAX_POINTS", max_points)
+    monkeypatch.setattr(_fused, "MAX_SECONDS", 2e-6)
+    monkeypatch.setattr(_transfer_numba, "MAX_SECONDS", 2e-6)
+    in_steps = value_and_gradients(*inputs), spread(inputs[0], tiles, moments)
+    torch.testing.assert_close(in_steps, whole)
+
+
+@pytest.mark.parametrize("m", [1, 9])
+def test_the_nodes_that_lone_points_fill(m, path):
+    cloud, grid = 50 * torch.eye(3, dtype=torch.float64)[None], lattice.Grid(0.5, 24)
+    vectors = torch.nn.functional.normalize(randn(1, m, 3, 3), dim=3)
+    volumes = [8 * torch.pi**1.5] + [32 / 3 * torch.pi**1.5] * m
+    nodes = lattice.gram(cloud, vectors, grid).nodes[0]
+    assert (nodes * 0.5**3 / 3).tolist() == pytest.approx(volumes, rel=1e-6)
+
+
+@pytest.mark.parametrize("max_kept", [0, 2**24])
+@pytest.mark.parametrize(("dim", "scale"), [(1, 30), (2, 9), (3, 5)])
+def test_the_matrix_and_its_gradient_are_those_of_apply(dim, scale, max_kept, monkeypatch):
+    monkeypatch.setattr(_matrix, "_MAX_KEPT", max_kept)
+    clouds, grid = (scale * randn(2, 40, dim)).requires_grad_(), lattice.Grid(0.9, 11)
+    frame, vectors = randn(dim, dim, seed=1), randn(2, 3, 40, dim, seed=2)
+    ours = vectors.flatten(2) @ lattice.matrix(clouds, grid, frame, torch.float64)
+    theirs = (lattice.apply(clouds, vectors @ frame, grid).values @ frame.T).flatten(2)
+    torch.testing.assert_close(ours, theirs)
+    gradients = (torch.autograd.grad(x.square().sum(), clouds) for x in (ours, theirs))
+    torch.testing.assert_close(*gradients)

@@ -1,6 +1,8 @@
 """Cut clouds into jobs of bounded memory for the fused CPU kernel, and run them."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops._threads import parallel_for
 from pointcloud_manifold.ops.lattice._fused_kernel import run_jobs
 from pointcloud_manifold.ops.lattice._grid import TILE, Grid, label_rows
-from pointcloud_manifold.ops.lattice._stencil import window_table
+from pointcloud_manifold.ops.lattice._stencil import MAX_SECONDS, window_table
 
 #: A cloud is cut into blocks of lattice if it has more points, or needs more bytes, than this.
 _MAX_POINTS = 2**14
@@ -60,9 +62,9 @@ def _blocks(clouds: Tensor, grid: Grid) -> Jobs:
 
 def _run(
     jobs: Jobs, clouds: Tensor, vectors: Tensor, mix: Tensor | None, grid: Grid, max_bytes: int
-) -> tuple[Tensor, ...]:
+) -> tuple[NDArray, ...]:
     points, fields = clouds.contiguous().numpy(), vectors.contiguous().numpy()
-    n_clouds, m, _, dim = fields.shape
+    n_clouds, m, n_points, dim = fields.shape
     n_jobs, n_entries = len(jobs.owners), int(jobs.bounds[-1])
     pull = mix is not None
     weights = np.empty((n_clouds, m, m), fields.dtype)
@@ -71,43 +73,71 @@ def _run(
     outputs = (
         np.zeros(n_jobs, bool),
         np.zeros((n_jobs, m, m)),
+        np.zeros((n_jobs, 2, m + 1)),
         np.zeros((n_entries * pull, dim)),
         np.empty((m, n_entries * pull, dim), fields.dtype),
     )
     shape = (grid.windows(dim), grid.spans(dim))
     table = window_table(grid, dim, fields.dtype)
     args = (points, fields, weights, pull, grid.spacing, shape, table, tuple(jobs), max_bytes)
-    seconds = n_entries * (m // 2 + 1) * (1 + pull) * (4e-8 + 2e-10 * math.prod(shape[0]))
-    parallel_for(lambda begin, end: run_jobs(*args, outputs, begin, end), n_jobs, seconds)
-    return tuple(map(torch.from_numpy, outputs))
+    run, empty = functools.partial(run_jobs, *args, outputs), np.empty(0, fields.dtype)
+    per_visit = (m // 2 + 1) * (4e-8 + 2e-10 * math.prod(shape[0]))
+    if n_points * per_visit > MAX_SECONDS:
+        _run_long_jobs(run, np.diff(jobs.bounds) * per_visit, pull, empty)
+    seconds = n_entries * (1 + pull) * per_visit
+    parallel_for(lambda begin, end: run(begin, end, (0, 2, 1), empty), n_jobs, seconds)
+    return outputs
+
+
+def _run_long_jobs(
+    run: Callable[..., NDArray], seconds: NDArray, pull: bool, empty: NDArray
+) -> None:
+    """Run the jobs that take many `seconds` to spread in steps, between which Ctrl-C is heard."""
+
+    def take(stage: tuple[int, int, int], group: list, memories: list, i: int, j: int) -> None:
+        for k in range(i, j):
+            memories[k] = run(group[k], group[k] + 1, stage, memories[k])
+
+    jobs, size = np.flatnonzero(seconds > MAX_SECONDS).tolist(), torch.get_num_threads()
+    for first in range(0, len(jobs), size):
+        group = jobs[first : first + size]
+        n_steps, memories = math.ceil(seconds[group].max() / MAX_SECONDS), [empty] * len(group)
+        for step in range(n_steps * (1 + pull)):
+            task = functools.partial(take, (step, step + 1, n_steps), group, memories)
+            parallel_for(task, len(group), seconds[group].sum() / n_steps)
 
 
 @dispatch.uncompiled
 def fused_pass(
     clouds: Tensor, vectors: Tensor, mix: Tensor | None, grid: Grid
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the node sums ``G_ab = sum q_a q_b / p`` and the gradients of ``tr(mix G)``.
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Be the `FusedForm.kernel` of the node sums ``G_ab = sum q_a q_b / p``, for float64 `clouds`.
 
-    Takes float64 `clouds` ``(B, n, D)``, `vectors` ``(B, m, n, D)`` and a symmetric `mix`
-    that broadcasts to ``(B, m, m)``. Without `mix` the gradients are skipped and come back empty.
+    Its one remark is `Integral.nodes`.
     """
     clouds, vectors = clouds.detach(), vectors.detach()
     mix = None if mix is None else mix.detach()
-    n_clouds, m, n_points, dim = vectors.shape
+    n_clouds, m, n_points, _ = vectors.shape
     done = None
     if n_points <= _MAX_POINTS:
         jobs = _whole_clouds(n_clouds, n_points)
-        done, gram, d_clouds, d_vectors = _run(jobs, clouds, vectors, mix, grid, _MAX_BYTES)
+        done, *outputs = _run(jobs, clouds, vectors, mix, grid, _MAX_BYTES)
     if done is None or not done.all():
         jobs = _blocks(clouds, grid)
-        _, gram, d_clouds, d_vectors = _run(jobs, clouds, vectors, mix, grid, _UNBOUNDED)
-        gram = gram.new_zeros((n_clouds, m, m)).index_add_(0, torch.from_numpy(jobs.owners), gram)
+        _, *outputs = _run(jobs, clouds, vectors, mix, grid, _UNBOUNDED)
+        outputs[:2] = (_add_up(x, 0, jobs.owners, n_clouds) for x in outputs[:2])
         if mix is not None:
-            owners = np.repeat(jobs.owners, np.diff(jobs.bounds))
-            rows, size = torch.from_numpy(owners * n_points + jobs.entries), n_clouds * n_points
-            d_clouds = d_clouds.new_zeros((size, dim)).index_add_(0, rows, d_clouds)
-            d_vectors = d_vectors.new_zeros((m, size, dim)).index_add_(1, rows, d_vectors)
+            rows = np.repeat(jobs.owners, np.diff(jobs.bounds)) * n_points + jobs.entries
+            outputs[2:] = (_add_up(x, -2, rows, n_clouds * n_points) for x in outputs[2:])
+    gram, powers, d_clouds, d_vectors = map(torch.from_numpy, outputs)
     if mix is not None:
         d_clouds = d_clouds.view(clouds.shape)
         d_vectors = d_vectors.view(m, *clouds.shape).transpose(0, 1)
-    return gram.to(vectors.dtype), d_clouds, d_vectors
+    sums, squares = powers.unbind(1)
+    return gram.to(vectors.dtype), d_clouds, d_vectors, sums * sums / squares
+
+
+def _add_up(parts: NDArray, axis: int, places: NDArray, size: int) -> NDArray:
+    values, shape = torch.from_numpy(parts), list(parts.shape)
+    shape[axis] = size
+    return values.new_zeros(shape).index_add_(axis, torch.from_numpy(places), values).numpy()

@@ -36,6 +36,8 @@ from pointcloud_manifold.ops.lattice._stencil import (
 
 #: A job is given back if its bounding box has more tiles than this.
 _MAX_BOX = 2**18
+#: Added to an integrand before squaring it: processors are slow on subnormal numbers.
+_SMALL = 1e-12
 
 
 @inline
@@ -85,17 +87,35 @@ def _channel(tile: Any, channel: int, n_rows: int) -> Any:
 
 @inline
 def _integrate_tile(
-    tile: Any, n_rows: int, m: int, ratios: Any, gram: Any, mix: Any, pull: bool
+    tile: Any, n_rows: int, m: int, ratios: Any, totals: Any, mix: Any, pull: bool
 ) -> None:
-    """Add the tile's ``q_a q_b / p`` to `gram`; to pull, leave d tr(mix gram) / d(p, q) in it."""
+    """Add the tile's ``q_a q_b / p`` to the Gram matrix, and its integrands to their powers.
+
+    To pull, leave d tr(mix gram) / d(p, q) in the tile.
+    """
+    gram, powers, scales = totals
     size = n_rows * LANES
     zero = full(load_narrow(tile, 0), 0.0)
     for a in range(m):
         ratio, q = advance(ratios, a * size), _channel(tile, a + 1, n_rows)
+        scale = full(zero, scales[a])
+        total = squares = p_total = p_squares = zero
         for row in range(n_rows):
-            p = load_narrow(tile, row * WIDE) + FLOOR
-            store(ratio, row * LANES, load_narrow(q, row * WIDE) / p)
-        for b in range(a + 1):
+            p, rate = load_narrow(tile, row * WIDE) + FLOOR, load_narrow(q, row * WIDE)
+            quotient = rate / p
+            store(ratio, row * LANES, quotient)
+            product = quotient * rate
+            scaled, p = product * scale + _SMALL, p + _SMALL
+            total, squares = total + product, squares + scaled * scaled
+            p_total, p_squares = p_total + p, p_squares + p * p
+        own = sums(total)[0]
+        gram[a, a] += own
+        powers[0, a + 1] += own
+        powers[1, a + 1] += sums(squares)[0] / scales[a] / scales[a]
+        if a == 0:
+            powers[0, 0] += sums(p_total)[0]
+            powers[1, 0] += sums(p_squares)[0]
+        for b in range(a):
             q, total = _channel(tile, b + 1, n_rows), zero
             for row in range(n_rows):
                 total += load_narrow(ratio, row * LANES) * load_narrow(q, row * WIDE)
@@ -111,6 +131,19 @@ def _integrate_tile(
                 square -= mixed * load_narrow(ratios, a * size + row * LANES)
                 store(_channel(tile, a + 1, n_rows), row * WIDE, mixed * 2.0)
             store(tile, row * WIDE, square)
+
+
+@inline
+def _scales(vectors: NDArray, points: NDArray) -> NDArray:
+    """Return the factors that bring each direction's integrand near one, to be squared."""
+    scales = np.empty(len(vectors))
+    for a in range(len(vectors)):
+        largest = 1e-18
+        for point in points:
+            for axis in range(vectors.shape[2]):
+                largest = max(largest, abs(vectors[a, point, axis]))
+        scales[a] = 1 / (largest * largest)
+    return scales
 
 
 @inline
@@ -192,18 +225,27 @@ def run_jobs(
     outputs: Any,
     begin: int,
     end: int,
-) -> None:
+    stage: tuple[int, int, int],
+    memory: NDArray,
+) -> NDArray:
     """Run the jobs `begin` to `end` of a `Jobs`, and mark those that fit in `max_bytes` as done.
 
-    The outputs are a Gram matrix for each job, and both gradients for each of its entries.
+    The outputs are, for each job, a Gram matrix and the sums of its integrands and of their
+    squares, and both gradients for each of its entries.
+
+    A job has ``2 n`` steps: n that spread its points, then n that gather them. Those from i up to
+    j are taken, for ``stage = (i, j, n)``. The `memory` that one stage returns goes to the next.
     """
     owners, bounds, sources, entries, lows, highs = jobs
-    done, gram, d_cloud, d_vectors = outputs
+    done, gram, powers, d_cloud, d_vectors = outputs
+    step, stop, n_steps = stage
     windows, spans = shape
     _, m, _, dim = vectors.shape
     n_rows = TILE ** (dim - 1)
     tile_size = (m // 2 + 1) * n_rows * WIDE
     for job in range(begin, end):
+        if done[job]:
+            continue
         owner, count = owners[job], bounds[job + 1] - bounds[job]
         points = entries[sources[job] : sources[job] + count]
         first, offset = np.zeros((count, 3), np.int64), np.zeros((count, 3), table.dtype)
@@ -227,10 +269,13 @@ def run_jobs(
         if n_tiles * tile_size * table.itemsize > max_bytes:
             continue
 
-        memory = np.zeros((n_tiles + 1) * tile_size + WIDE, table.dtype)
+        if step == 0:
+            memory = np.zeros((n_tiles + 1) * tile_size + WIDE, table.dtype)
         field = advance(address(memory), -(np.int64(memory.ctypes.data) // table.itemsize) % WIDE)
         ratios = advance(field, n_tiles * tile_size)
-        placed = (first, offset, slots, _by_tile(slots, n_tiles, tile_size))
+        order = _by_tile(slots, n_tiles, tile_size)
+        since, until = step * count // n_steps, stop * count // n_steps
+        placed = (first, offset, slots, order[since:until])
         results = (d_cloud[bounds[job] :], d_vectors[:, bounds[job] :])
         # The usual sizes are passed as constants, for which the compiler unrolls the loops.
         usual = windows[0] == TILE and windows[1] == TILE
@@ -239,17 +284,20 @@ def run_jobs(
             _visit(field, placed, unrolled, table, points, vectors[owner], results, False)
         else:
             _visit(field, placed, shape, table, points, vectors[owner], results, False)
-        for index in range(tile_size):
-            field[index] = 0
-        total, weights = gram[job], mix[owner]
-        for tile in range(1, n_tiles):
-            here = advance(field, tile * tile_size)
-            if m == 1:
-                _integrate_tile(here, n_rows, 1, ratios, total, weights, pull)
-            else:
-                _integrate_tile(here, n_rows, m, ratios, total, weights, pull)
+        if step < n_steps <= stop:
+            for index in range(tile_size):
+                field[index] = 0
+            totals, weights = (gram[job], powers[job], _scales(vectors[owner], points)), mix[owner]
+            for tile in range(1, n_tiles):
+                here = advance(field, tile * tile_size)
+                if m == 1:
+                    _integrate_tile(here, n_rows, 1, ratios, totals, weights, pull)
+                else:
+                    _integrate_tile(here, n_rows, m, ratios, totals, weights, pull)
+        placed = (first, offset, slots, order[max(since - count, 0) : max(until - count, 0)])
         if pull and usual:
             _visit(field, placed, unrolled, table, points, vectors[owner], results, True)
         elif pull:
             _visit(field, placed, shape, table, points, vectors[owner], results, True)
-        done[job] = len(memory) > 0  # This last use keeps `memory` alive until here.
+        done[job] = stop >= n_steps * (1 + pull)
+    return memory

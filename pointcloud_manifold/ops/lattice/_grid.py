@@ -47,15 +47,20 @@ class Grid(NamedTuple):
         return first.long(), (position - first - 0.5) * self.spacing
 
 
-def label_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+def _box(rows: Tensor, margin: int = 0) -> tuple[Tensor, list[int]]:
+    """Return the corner and the sides of a box around `rows`. This waits for the device."""
+    low, high = rows.aminmax(dim=0)
+    return low, (high - low + (margin + 1)).tolist()
+
+
+def label_rows(rows: Tensor, box: tuple[Tensor, list[int]] | None = None) -> tuple[Tensor, Tensor]:
     """Return the distinct rows of an integer matrix, sorted, and each row's index among them.
 
     This is ``torch.unique(dim=0)``, which compares rows one by one, at the speed of a sort.
     """
-    low, high = rows.aminmax(dim=0)
+    low, sizes = box or _box(rows)
     key, n_keys = rows.new_zeros(len(rows)), 1
-    for column, extent in zip((rows - low).T, (high - low).tolist(), strict=True):
-        size = extent + 1
+    for column, size in zip((rows - low).T, sizes, strict=True):
         if n_keys * size >= 2**63:
             key, column = (x.unique(return_inverse=True)[1] for x in (key, column))
             n_keys = size = len(rows)
@@ -92,11 +97,13 @@ class Tiles:
             torch.nn.functional.pad(x, (3 - dim, 0)) for x in grid.locate(clouds.flatten(0, 1))
         )
         owner = torch.arange(n_clouds * n_points, device=clouds.device) // n_points
-        homes, home = label_rows(torch.column_stack([owner, first // TILE]))
+        rows = torch.column_stack([owner, first // TILE])
+        box = _box(rows, margin=max(grid.spans(dim)))
+        homes, home = label_rows(rows, box)
         steps = torch.cartesian_prod(
             *(torch.arange(span, device=clouds.device) for span in (1, *grid.spans(dim)))
         )
-        tiles, slots = label_rows((homes[:, None] + steps).flatten(0, 1))
+        tiles, slots = label_rows((homes[:, None] + steps).flatten(0, 1), box)
         slots = slots.view(len(homes), -1)[home]
         triton = dispatch.uses_triton(clouds)
         return cls(grid, dim, n_clouds, first % TILE, offset.to(dtype), slots, tiles[:, 0], triton)

@@ -32,6 +32,8 @@ WIDE = 2 * LANES
 MAX_ORDER = 6
 #: The longest stretch of whole tiles that a window may overlap, in nodes.
 MAX_STRETCH = 128
+#: A kernel is not called for longer, as Ctrl-C has to wait for it.
+MAX_SECONDS = 0.3
 _DEGREES = MAX_ORDER + 1
 _AXIS = _DEGREES * MAX_STRETCH
 _TABLE = TILE + MAX_STRETCH

@@ -1,0 +1,78 @@
+"""torch.func, forward mode and torch.compile against plain autograd."""
+
+import pytest
+import torch
+from torch import func
+from torch.autograd import forward_ad, functional
+
+from pointcloud_manifold import distances, fisher
+
+# torch warns of its own use of JIT as it loads forward mode.
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
+
+FUNCTIONS = {
+    "squared_norm": fisher.squared_norm,
+    "points": lambda v, x, s: fisher.squared_norm(v, cloud=x, bandwidth=s, quadrature="points"),
+    "inner_product": lambda v, x, s: fisher.inner_product(v, x, x, s),
+    "gram_matrix": lambda v, x, s: fisher.gram_matrix(torch.stack([v, v * v]), x, s)[0],
+    "product": lambda v, x, s: fisher.metric_vector_product(v, x, s)[0],
+    "matrix": lambda v, x, s: fisher.metric_matrix(x, s)[0, :2] * v[0],
+    "density": lambda v, x, s: fisher.density(v, x, s),
+    "log_density": lambda v, x, s: fisher.log_density(v, x, s),
+    "hellinger": distances.hellinger,
+}
+V, X, W = torch.randn(3, 3, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+SIGMA = X.new_tensor(0.7)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_first_derivatives_and_vmap(function):
+    inputs, tangents = (V, X, SIGMA), (W, V, SIGMA)
+    expected = functional.jacobian(function, inputs)
+    torch.testing.assert_close(func.jacrev(function, (0, 1, 2))(*inputs), expected)
+    product = sum(torch.tensordot(x, t, t.ndim) for x, t in zip(expected, tangents, strict=True))
+    torch.testing.assert_close(func.jvp(function, inputs, tangents)[1], product)
+    with forward_ad.dual_level():
+        dual = function(*map(forward_ad.make_dual, inputs, tangents))
+        torch.testing.assert_close(forward_ad.unpack_dual(dual).tangent, product)
+    mapped = func.vmap(function, (None, 1, 0))(V, torch.stack([X, W], 1), X.new_tensor([0.7, 2]))
+    torch.testing.assert_close(mapped, torch.stack([function(*inputs), function(V, W, 2.0)]))
+
+
+def energy(cloud):
+    return fisher.squared_norm(cloud.sin(), cloud, 0.7)
+
+
+def test_transforms_compose():
+    expected = functional.hessian(energy, X)
+    torch.testing.assert_close(func.hessian(energy)(X), expected)
+    torch.testing.assert_close(func.jacrev(func.grad(energy))(X), expected)
+    outer = func.grad(lambda x: func.jvp(energy, (x,), (W,))[1])(X)
+    torch.testing.assert_close(outer, torch.tensordot(expected, W))
+    gradients = torch.stack([functional.jacobian(energy, x) for x in (X, W)])
+    torch.testing.assert_close(func.vmap(func.grad(energy))(torch.stack([X, W])), gradients)
+
+
+def test_nested_forward_mode_is_refused():
+    with pytest.raises(NotImplementedError, match="squared_norm takes forward mode once"):
+        func.jacfwd(func.jacfwd(energy))(X)
+
+
+def test_the_bandwidth_can_be_chosen_under_a_transform():
+    gradient = func.grad(lambda x: fisher.squared_norm(V, x, fisher.med_bandwidth(x)))(X)
+    sigma = fisher.med_bandwidth(X)
+    expected = functional.jacobian(lambda x: fisher.squared_norm(V, x, sigma), X)
+    torch.testing.assert_close(gradient, expected)
+    clouds = torch.stack([X, W])
+    torch.testing.assert_close(func.vmap(fisher.med)(clouds), fisher.med(clouds))
+
+
+def test_compiling_steps_around_the_metric(recwarn, capfd):
+    def total(x):
+        return sum(f(V, 2 * x, 0.7).sum() for f in FUNCTIONS.values()) + fisher.med_bandwidth(x)
+
+    cloud = X.clone().requires_grad_()
+    compiled = torch.compile(total, backend="eager")
+    torch.testing.assert_close(*(torch.autograd.grad(f(cloud), cloud) for f in (compiled, total)))
+    assert [str(x.message) for x in recwarn if x.category is UserWarning] == []
+    assert capfd.readouterr().err == ""
