@@ -41,6 +41,15 @@ def load_archive(
     -------
     CloudSet
         In the order stored. Points are in float32 unless they were stored more finely.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.savez(f"{folder}/a.npz", points=np.ones((3, 8, 3)), labels=["cup", "bed", "cup"])
+    ...     data = load_archive(f"{folder}/a.npz")
+    >>> data.labels.tolist(), data.class_names
+    ([1, 0, 1], ('bed', 'cup'))
     """
     listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not listed:

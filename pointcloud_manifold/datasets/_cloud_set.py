@@ -55,6 +55,8 @@ class CloudSet:
         shape = np.shape(self.points)
         if len(shape) != 3:
             raise ValueError(f"points must have shape (N, n_points, D), got {shape}")
+        if self.points.dtype.kind not in "fiub":
+            raise ValueError(f"points must be real numbers, got {self.points.dtype}")
         for name in _PER_CLOUD[1:]:
             value, expected = getattr(self, name), shape[: 2 if name == "parts" else 1]
             if value is not None and np.shape(value) != expected:

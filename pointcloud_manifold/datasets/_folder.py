@@ -77,6 +77,18 @@ def load_folder(
     CloudSet
         Ordered by path, with numbers in numerical order. Normalized points are in float32,
         and others in float64. `files` are relative to `folder`.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from pointcloud_manifold.datasets import make_shape, write_cloud
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     for kind, name, size in [("cone", "a.ply", 300), ("box", "b.csv", 50)]:
+    ...         Path(folder, kind).mkdir()
+    ...         write_cloud(Path(folder, kind, name), make_shape(kind, size, random_state=0))
+    ...     data = load_folder(folder, 64, random_state=0)
+    >>> data.points.shape, data.class_names, data.files.tolist()
+    ((2, 64, 3), ('box', 'cone'), ['box/b.csv', 'cone/a.ply'])
     """
     options = check_options(columns=columns, decimal=decimal, key=key)
     collector, folder = Collector(n_points, normalize, even, random_state), Path(folder)
@@ -115,7 +127,7 @@ def load_modelnet(
     even: bool = False,
     random_state: RandomState = None,
 ) -> CloudSet:
-    """Sample the meshes of ModelNet10 or ModelNet40.
+    r"""Sample the meshes of ModelNet10 or ModelNet40.
 
     Parameters
     ----------
@@ -135,6 +147,16 @@ def load_modelnet(
     ----------
     Wu, Song, Khosla, Yu, Zhang, Tang and Xiao, "3D ShapeNets: A Deep Representation for
     Volumetric Shapes".
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     (path := Path(folder, "tent", "train", "tent_0001.off")).parent.mkdir(parents=True)
+    ...     _ = path.write_text("OFF\n3 1 0\n1 0 0\n0 1 0\n0 0 1\n3 0 1 2\n")
+    ...     data = load_modelnet(folder, "train", random_state=0)
+    >>> data.points.shape, data.class_names
+    ((1, 2048, 3), ('tent',))
     """
     return load_folder(
         folder,

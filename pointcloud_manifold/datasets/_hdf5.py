@@ -47,6 +47,16 @@ def load_hdf5(folder: PathLike, split: str | None = None) -> CloudSet:
     -------
     CloudSet
         The points as stored, y up. ShapeNet-Part has `parts`, from 0 to 49.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with h5py.File(f"{folder}/train0.h5", "w") as file:
+    ...         file.update(data=np.ones((2, 2048, 3)), label=[[7], [3]])
+    ...     data = load_hdf5(folder, "train")
+    >>> data.points.shape, data.labels.tolist(), data.up_axis
+    ((2, 2048, 3), [7, 3], 1)
     """
     folder = Path(folder)
     matches = filter(None, (_SHARD.fullmatch(path.name) for path in folder.iterdir()))
@@ -88,6 +98,16 @@ def load_scanobjectnn(
     ----------
     Uy, Pham, Hua, Nguyen and Yeung, "Revisiting Point Cloud Classification: A New Benchmark
     Dataset and Classification Model on Real-World Data".
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with h5py.File(f"{folder}/test_objectdataset.h5", "w") as file:
+    ...         file.update(data=np.ones((1, 4, 3)), label=[4], mask=[[-1, 0, 2, -1]])
+    ...     data = load_scanobjectnn(folder, "test")
+    >>> data.class_names[data.labels[0]], data.parts.tolist()
+    ('chair', [[0, 1, 1, 0]])
     """
     suffix = _SCAN_VARIANTS[check_choice(variant, "variant", _SCAN_VARIANTS)]
     prefixes, folder = {"train": "training", "test": "test"}, Path(folder)

@@ -1,7 +1,6 @@
 """Noise, thinning and augmentation."""
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from pointcloud_manifold._validation import (
     as_generator,
     check_choice,
     check_count,
+    check_not_negative,
 )
 from pointcloud_manifold.datasets._cloud_set import CloudSet
 from pointcloud_manifold.datasets._normalize import as_array
@@ -45,17 +45,17 @@ def add_noise(
     >>> add_noise(np.eye(3), 0.05, random_state=0).shape
     (3, 3)
     """
-    if not isinstance(level, numbers.Real) or not 0 <= float(level) < math.inf:
-        raise ValueError(f"level must be a finite number of at least 0, got {level!r}")
+    level = check_not_negative(level, "level")
     kind, rng = check_choice(kind, "kind", ("radial", "gaussian")), as_generator(random_state)
     result = as_array(clouds).copy()
-    for cloud in result.reshape(-1, *result.shape[-2:]):
-        noise = rng.standard_normal(cloud.shape)
-        if kind == "radial":
-            lengths = rng.normal(0, math.hypot(*np.ptp(cloud, axis=0)), len(cloud))
-            noise *= (lengths / np.linalg.norm(noise, axis=1))[:, None]
-        cloud += level * noise
-    return result
+    with np.errstate(over="ignore", invalid="ignore"):
+        for cloud in result.reshape(-1, *result.shape[-2:]):
+            noise = rng.standard_normal(cloud.shape)
+            if kind == "radial":
+                lengths = rng.normal(0, math.hypot(*np.ptp(cloud, axis=0)), len(cloud))
+                noise *= (lengths / np.linalg.norm(noise, axis=1))[:, None]
+            cloud += level * noise
+    return _finite(result)
 
 
 def thin(clouds: Any, n_points: int, random_state: RandomState = None) -> np.ndarray:
@@ -110,8 +110,22 @@ def augment(clouds: Any, *, random_state: RandomState = None, **options: Any) ->
     -------
     ndarray of shape (..., n_points, D)
         Each cloud has its own draws.
+
+    Examples
+    --------
+    By default a cloud is only turned about z:
+
+    >>> x, y, z = augment([[3.0, 4.0, 1.0]], random_state=0)[0]
+    >>> round(math.hypot(x, y), 6), float(z)
+    (5.0, 1.0)
     """
     if isinstance(clouds, CloudSet) and clouds.up_axis is not None:
         options.setdefault("up_axis", clouds.up_axis)
     generator = torch.Generator().manual_seed(int(as_generator(random_state).integers(2**63)))
-    return nn.Augmentation(**options)(torch.tensor(as_array(clouds)), generator).numpy()
+    return _finite(nn.Augmentation(**options)(torch.tensor(as_array(clouds)), generator).numpy())
+
+
+def _finite(result: np.ndarray) -> np.ndarray:
+    if not np.isfinite(result).all():
+        raise ValueError(f"clouds overflow {result.dtype} when moved: expected smaller numbers")
+    return result

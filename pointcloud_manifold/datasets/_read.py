@@ -30,7 +30,7 @@ def read_cloud(
     decimal: str | None = None,
     key: str | None = None,
 ) -> np.ndarray:
-    """Read the points in a file; of a mesh, the vertices.
+    r"""Read the points in a file; of a mesh, the vertices.
 
     Points whose coordinates are all NaN, as depth cameras save for empty pixels, are dropped.
     Nothing else is dropped, merged or moved. :doc:`/files` describes each format.
@@ -62,6 +62,14 @@ def read_cloud(
     --------
     read_mesh, sample_mesh : Points from a mesh's whole surface.
     load_folder : Many files as one array.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = Path(folder, "scan.csv").write_text("id;X;Y;Z\n1;0,5;2;3\n2;1,5;2;4\n")
+    ...     read_cloud(f"{folder}/scan.csv").tolist()
+    [[0.5, 2.0, 3.0], [1.5, 2.0, 4.0]]
     """
     options = check_options(columns=columns, decimal=decimal, key=key)
     with naming(path):
@@ -73,7 +81,7 @@ def read_cloud(
 
 
 def read_mesh(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
-    """Read the surface in a PLY, OFF, OBJ or STL file.
+    r"""Read the surface in a PLY, OFF, OBJ or STL file.
 
     Parameters
     ----------
@@ -85,6 +93,15 @@ def read_mesh(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
         In the file's order, those of all its objects.
     triangles : ndarray of int64, shape (m, 3)
         Rows of `vertices`. Larger polygons, concave ones too, are cut into triangles.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = Path(folder, "a.obj").write_text("v 0 0 0\nv 1 0 0\nv 1 1 0\nv 0 1 0\nf 1 2 3 4\n")
+    ...     vertices, triangles = read_mesh(f"{folder}/a.obj")
+    >>> vertices.shape, triangles.tolist()
+    ((4, 3), [[0, 1, 2], [0, 2, 3]])
     """
     with naming(path):
         vertices, triangles = as_mesh(read_geometry(path))

@@ -20,6 +20,7 @@ _SHRINKAGE = 0.7
 _PHASES = (0.0, 0.2360679775, 0.1415926536)
 #: Clouds are worked on at a size of two to this power.
 _USUAL_EXPONENT = 30
+_FEW_POINTS = 1000
 
 
 def resample(clouds: Any, n_points: int, random_state: RandomState = None) -> np.ndarray:
@@ -112,7 +113,9 @@ def resample_curve(curves: Any, n_points: int, *, closed: bool = True) -> np.nda
             step = arcs[-1] / (n_points if closed else n_points - 1 + phase)
             stops = (np.arange(n_points) + phase) * step
             points = np.stack([np.interp(stops, arcs, x) for x in corners.T], 1)
-            if not KDTree(points).query_pairs(1e-6 * step):
+            # Heaps of equal points would make the tree list quadratically many pairs.
+            heaped = n_points > _FEW_POINTS and len(distinct(points)) < n_points
+            if not heaped and not KDTree(points, balanced_tree=False).query_pairs(1e-6 * step):
                 return points
         raise ValueError(
             f"{name} runs over itself, so that {n_points} points at equal steps repeat: "

@@ -91,7 +91,7 @@ def make_clustering_set(
 
 def split_names(sizes: Sequence[int], n_points: int) -> np.ndarray:
     """Return the split of each shape, if a set of these sizes is within the limits."""
-    if np.shape(sizes) != (3,) or not any(sizes):
+    if np.array(sizes, object).shape != (3,) or not any(sizes):
         raise ValueError(f"sizes must be (train, val, test) and not all 0, got {sizes!r}")
     counts = [check_count(n, "each of sizes", 0) for n in sizes]
     check_result((sum(counts), check_n_points(n_points, minimum=2), 3))

@@ -33,7 +33,7 @@ def load_shapenet_part(
     even: bool = False,
     random_state: RandomState = None,
 ) -> CloudSet:
-    """Load ShapeNet-Part, with or without normals, from its text files.
+    r"""Load ShapeNet-Part, with or without normals, from its text files.
 
     Parameters
     ----------
@@ -53,6 +53,22 @@ def load_shapenet_part(
     See Also
     --------
     load_hdf5 : The same set as HDF5 files.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> files = {
+    ...     "synsetoffset2category.txt": "Bag 02773838\n",
+    ...     "train_test_split/shuffled_val_file_list.json": '["shape_data/02773838/a"]',
+    ...     "02773838/a.txt": "0 0 0 0 1 0 4\n1 0 0 0 1 0 4\n0 1 0 0 1 0 5\n",
+    ... }
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     for name, text in files.items():
+    ...         Path(folder, name).parent.mkdir(exist_ok=True)
+    ...         _ = Path(folder, name).write_text(text)
+    ...     data = load_shapenet_part(folder, "val", n_points=3)
+    >>> data.class_names[data.labels[0]], sorted(data.parts[0].tolist())
+    ('bag', [4, 4, 5])
     """
     check_split(split, _SPLITS)
     folder, collector = Path(folder), Collector(n_points, normalize, even, random_state)

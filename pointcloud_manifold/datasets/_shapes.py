@@ -1,6 +1,6 @@
 """The five synthetic shape classes of Lee et al."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from pointcloud_manifold.datasets._normalize import diameter
 from pointcloud_manifold.ops import _threads
 from pointcloud_manifold.ops.sampling import CANDIDATES_PER_POINT, eliminate_samples
 
-#: The names of the shape classes.
+#: The names of the shape classes, which the labels of :func:`make_shapes` index by default.
 SHAPE_CLASSES = ("cylinder", "cone", "elliptic_cone", "ellipsoid", "box")
 
 _SURFACES = {
@@ -34,6 +34,8 @@ _RANGES: dict[str, dict[str, tuple[float, float]]] = {
     "ellipsoid": {"width": (0.03, 0.12), "depth": (0.03, 0.12), "height": (0.03, 0.12)},
     "box": {"width": (1, 1), "depth": (0.33, 3), "height": (0.33, 3)},
 }
+#: The areas of thinner shapes underflow.
+_MAX_RATIO = 1e100
 
 
 def make_shape(
@@ -56,7 +58,7 @@ def make_shape(
     ----------
     kind : {"cylinder", "cone", "elliptic_cone", "ellipsoid", "box"}
     n_points : int, default=512
-        At least 2.
+        From 2 to ten million.
     radius : float, default=0.5
         Of a cylinder or a cone.
     width, depth : float, default=1
@@ -74,6 +76,12 @@ def make_shape(
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data",
     Appendix D.1. Yuksel, "Sample Elimination for Generating Poisson Disk Sample Sets".
+
+    Examples
+    --------
+    >>> pencil = make_shape("cylinder", 200, radius=1, height=20, random_state=0)
+    >>> pencil.shape, np.ptp(pencil, axis=0).round(1).tolist()
+    ((200, 3), [0.1, 0.1, 1.0])
     """
     kind = check_choice(kind, "kind", SHAPE_CLASSES)
     n_points = check_n_points(n_points, minimum=2)
@@ -126,13 +134,19 @@ def make_shapes(
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data",
     Appendix D.1.
+
+    Examples
+    --------
+    >>> clouds, labels = make_shapes(4, 64, classes=["cone", "box"], random_state=0)
+    >>> clouds.shape, labels.tolist()
+    ((4, 64, 3), [0, 1, 0, 1])
     """
     n_shapes = check_count(n_shapes, "n_shapes")
     n_points = check_n_points(n_points, minimum=2)
-    if isinstance(classes, str) or len(classes) == 0:
+    if isinstance(classes, str) or not isinstance(classes, Collection) or len(classes) == 0:
         raise ValueError(f"classes must be a non-empty sequence of class names, got {classes!r}")
     kinds = [check_choice(kind, "each of classes", SHAPE_CLASSES) for kind in classes]
-    bounds = _merge_ranges(ranges or {})
+    bounds = _merge_ranges({} if ranges is None else ranges)
     clouds = np.empty(check_result((n_shapes, n_points, 3)))
     labels = np.arange(n_shapes, dtype=np.int64) % len(kinds)
     # A seed for each shape keeps the result independent of the number of threads.
@@ -157,25 +171,26 @@ def _check_size(kind: str, name: str, size: float) -> float:
 def _merge_ranges(
     ranges: Mapping[str, Mapping[str, tuple[float, float]]],
 ) -> dict[str, dict[str, tuple[float, float]]]:
+    if not isinstance(ranges, Mapping) or not all(isinstance(x, Mapping) for x in ranges.values()):
+        raise ValueError(f"ranges must be like {{'box': {{'depth': (1, 2)}}}}, got {ranges!r}")
     merged = {kind: dict(bounds) for kind, bounds in _RANGES.items()}
     for kind, bounds in ranges.items():
         check_choice(kind, "each key of ranges", SHAPE_CLASSES)
         for name, bound in bounds.items():
-            if np.shape(bound) != (2,) or bound[0] > bound[1]:
+            sizes = [_check_size(kind, name, size) for size in bound] if np.iterable(bound) else []
+            if len(sizes) != 2 or sizes[0] > sizes[1]:
                 raise ValueError(f"ranges[{kind!r}][{name!r}] must be (low, high), got {bound!r}")
-            low, high = (_check_size(kind, name, size) for size in bound)
-            merged[kind][name] = low, high
+            merged[kind][name] = sizes[0], sizes[1]
     return merged
 
 
 def _sample(
     kind: str, sizes: Mapping[str, float], n_points: int, rng: np.random.Generator
 ) -> np.ndarray:
-    across = 2 * sizes.get("radius", 0.5)
-    extents = np.array(
-        [sizes.get("width", across), sizes.get("depth", across), sizes.get("height", 1.0)]
-    )
-    stretch = extents / extents.max()
+    halves = np.array([sizes.get(name, 1.0) for name in ("width", "depth", "height")]) / 2
+    halves[:2] = sizes.get("radius", halves[:2])
+    if not (stretch := halves / halves.max()).min() >= 1 / _MAX_RATIO:
+        raise ValueError(f"sizes must be within a factor {_MAX_RATIO:g} of each other, got {sizes}")
     candidates, area = _surfaces.sample_surface(
         _SURFACES[kind], stretch, CANDIDATES_PER_POINT * n_points, rng
     )

@@ -12,6 +12,7 @@ from pointcloud_manifold._validation import (
     as_tensor,
     check_count,
 )
+from pointcloud_manifold.ops.nearest import magnitude
 
 MAX_PROJECTIONS = 10**6
 
@@ -34,6 +35,14 @@ def slicing_directions(n_projections: int, dim: int, random_state: RandomState =
     Returns
     -------
     Tensor of float64, shape (n_projections, dim)
+
+    Examples
+    --------
+    Whole frames weigh every axis alike:
+
+    >>> directions = slicing_directions(6, 3)
+    >>> directions.square().mean(0).round(decimals=6).tolist()
+    [0.333333, 0.333333, 0.333333]
     """
     count, dim = check_projections(n_projections), check_count(dim, "dim")
     if dim > MAX_AMBIENT_DIM:
@@ -67,7 +76,7 @@ def directions_for(
             f"directions must have shape (n_projections, {dim}), one in each row and at least "
             f"one, got {tuple(directions.shape)}"
         )
-    directions = directions.to(clouds)
+    directions = (directions / magnitude(directions[:, None])[:, 0]).to(clouds)
     lengths = torch.linalg.vector_norm(directions, dim=1, keepdim=True)
     if not lengths.all():
         raise ValueError(f"directions must not be zero, got zero in row {int(lengths.argmin())}")

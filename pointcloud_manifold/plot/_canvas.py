@@ -13,6 +13,8 @@ from pointcloud_manifold._validation import as_tensor
 
 #: The camera's elevation and azimuth, in degrees.
 VIEW = (20.0, -60.0)
+#: matplotlib squares coordinates, so larger ones overflow.
+LARGEST = 1e150
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -28,6 +30,8 @@ def as_points(value: Any, name: str, axes: tuple[str, ...] = ("n",)) -> np.ndarr
             f"{name} must have shape ({', '.join(axes)}, 2 or 3) and not be empty, "
             f"got {points.shape}"
         )
+    if (size := np.abs(points).max()) > LARGEST:
+        raise ValueError(f"{name} must be at most {LARGEST:g} in size to be drawn, got {size:g}")
     return points
 
 
@@ -91,7 +95,7 @@ class Camera:
 
     def __init__(self, dim: int, up_axis: int | None, view: Any) -> None:
         up_axis = 2 if up_axis is None else up_axis
-        if up_axis not in range(3):
+        if np.ndim(up_axis) or up_axis not in range(3):
             raise ValueError(f"up_axis must be 0, 1 or 2, got {up_axis!r}")
         self.up_axis: int = int(up_axis)
         self.view: np.ndarray = as_like(view, "view", (2,))

@@ -49,6 +49,15 @@ def cloud(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> points = np.random.default_rng(0).normal(size=(100, 3))
+    >>> ax = cloud(points, values=points[:, 2], cmap="plasma")
+    >>> ax.name
+    '3d'
+    >>> plt.close(ax.figure)
     """
     if "c" in style:
         raise ValueError("c is not taken: pass colours as color, or numbers as values")
@@ -63,6 +72,8 @@ def cloud(
         style = defaults | normalize_kwargs(style, PathCollection)
         size = style.pop("s", np.clip(0.2 * panel**2 / n_points, 0.5, 25))
         sizes = np.broadcast_to(as_like(size, "s", (), (n_points,)), n_points)
+        if sizes.min() < 0:
+            raise ValueError(f"s must not be negative, got {sizes.min():g}")
         order = np.arange(n_points)
         if points.shape[1] == 3 and not is_solid(ax):
             nearness = points @ camera.basis[2]
@@ -107,6 +118,13 @@ def velocity(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> points = np.random.default_rng(0).normal(size=(100, 3))
+    >>> ax = velocity(points, np.cross([0, 0, 1], points), color="C1")  # a spin about z
+    >>> plt.close(ax.figure)
     """
     points = as_points(points, "points")
     vectors, camera = (

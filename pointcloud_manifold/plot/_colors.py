@@ -53,7 +53,8 @@ def class_colors(distances: Any, *, palette: Any = None, sharpness: float = 1.0)
     largest = distances.max(-1, keepdims=True)
     ratios = (distances / np.where(largest > 0, largest, 1)).clip(min=1e-100)
     nearness = np.linalg.norm(ratios, axis=-1, keepdims=True) / ratios
-    weights = softmax(check_positive(sharpness, "sharpness") * nearness, axis=-1)
+    # Beyond this sharpness, which cannot overflow, the nearest class has all the weight anyway.
+    weights = softmax(min(check_positive(sharpness, "sharpness"), 1e100) * nearness, axis=-1)
     return (weights @ as_palette(palette, distances.shape[-1])[:, :3]).clip(0, 1)
 
 

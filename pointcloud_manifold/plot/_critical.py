@@ -32,6 +32,14 @@ def critical_points(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> points = np.random.default_rng(0).normal(size=(100, 3))
+    >>> winners = (points @ np.c_[np.eye(3), -np.eye(3)]).argmax(0)  # of six linear features
+    >>> ax = critical_points(points, np.bincount(winners, minlength=100))
+    >>> plt.close(ax.figure)
     """
     points = as_points(points, "points")
     counts = as_like(counts, "counts", (len(points),))

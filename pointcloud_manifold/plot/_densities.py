@@ -11,11 +11,14 @@ from pointcloud_manifold import fisher
 from pointcloud_manifold._validation import check_choice, check_count, check_positive
 from pointcloud_manifold.fisher._bandwidth import as_bandwidth
 from pointcloud_manifold.fisher._kernels import COMPACT, KERNELS
-from pointcloud_manifold.plot._canvas import VIEW, Camera, as_like, as_points, box, canvas
+from pointcloud_manifold.plot._canvas import LARGEST, VIEW, Camera, as_like, as_points, box, canvas
 
 MAX_RESOLUTION = 4096
 #: Nodes of the integral along the line of sight, and its reach for the sigmoid kernel.
 _N_DEPTHS, _SIGMOID_DEPTH = 12, 12.0
+_POINTS_AT_ONCE = 256
+#: In bandwidths. Products of two Gaussians beyond this are subnormal, and so are slow.
+_REACH = 26.0
 
 
 def density(
@@ -30,7 +33,7 @@ def density(
     view: tuple[float, float] = VIEW,
     **style: Any,
 ) -> Axes:
-    """Draw a cloud's kernel density; in 3-D, its integral along the line of sight.
+    r"""Draw a cloud's kernel density; in 3-D, its integral along the line of sight.
 
     Parameters
     ----------
@@ -59,10 +62,21 @@ def density(
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Figures 2
     and 14.
+
+    Examples
+    --------
+    A lone point's density peaks at :math:`1 / (2 \pi \sigma^2)`:
+
+    >>> import matplotlib.pyplot as plt
+    >>> ax = density([[0.0, 0.0]], 1.0)
+    >>> round(float(ax.images[0].get_array().max()), 3)
+    0.159
+    >>> plt.close(ax.figure)
     """
     points = as_points(points, "points")
     grid = _Grid(points, bandwidth, resolution, frame, Camera(points.shape[1], up_axis, view))
     defaults = {"cmap": "Greens"} | ({} if "norm" in style else {"vmin": 0})
+    kernel = check_choice(kernel, "kernel", KERNELS)
     with canvas(ax) as ax:
         return grid.draw(ax, grid.density(points, kernel), defaults | style)
 
@@ -100,14 +114,25 @@ def density_change(
     References
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Figure 3.
+
+    Examples
+    --------
+    The density grows ahead of a point that moves to the right:
+
+    >>> import matplotlib.pyplot as plt
+    >>> ax = density_change([[0.0, 0.0]], [[1.0, 0.0]], 1.0)
+    >>> np.sign(ax.images[0].get_array()[80, [40, 120]]).tolist()
+    [-1.0, 1.0]
+    >>> plt.close(ax.figure)
     """
     points = as_points(points, "points")
     vectors = as_like(vectors, "vectors", points.shape)
     grid = _Grid(points, bandwidth, resolution, frame, Camera(points.shape[1], up_axis, view))
-    step = 1e-3 * grid.narrowest / (np.abs(vectors).max() or 1)
+    step, speed = 1e-3 * grid.narrowest, np.abs(vectors).max() or 1.0
     with canvas(ax) as ax:
-        before, after = (grid.density(points + t * vectors, "gaussian") for t in (-step, step))
-        rate = (after - before) / (2 * step)
+        ends = (points + t * (vectors / speed) for t in (-step, step))
+        before, after = (grid.density(end, "gaussian") for end in ends)
+        rate = (after - before) * (speed / (2 * step))
         limit = (np.abs(rate).max() or 1.0) if limit is None else check_positive(limit, "limit")
         return grid.draw(ax, rate, {"cmap": "RdBu_r", "norm": CenteredNorm(0, limit)} | style)
 
@@ -119,6 +144,8 @@ class _Grid:
         self, points: np.ndarray, bandwidth: Any, resolution: int | None, frame: Any, camera: Camera
     ) -> None:
         factor = as_bandwidth(bandwidth, points.shape[1]).detach().numpy()
+        if not 1 / LARGEST < (size := np.abs(factor).max()) < LARGEST:
+            raise ValueError(f"bandwidth must be {1 / LARGEST:g} to {LARGEST:g}, got {size:g}")
         factor = np.dot(camera.basis[:2], factor)
         self.camera, self.covariance = camera, factor @ factor.T
         self.narrowest = np.linalg.eigvalsh(self.covariance)[0] ** 0.5
@@ -136,14 +163,17 @@ class _Grid:
         corner = (low + high - counts * pixel) / 2
         self.extent = np.c_[corner, corner + counts * pixel].ravel().tolist()
         ticks = [x + pixel * (np.arange(n) + 0.5) for x, n in zip(corner, counts, strict=True)]
-        self.centres = np.stack(np.meshgrid(*ticks), -1)
+        self.ticks, self.shape = ticks, (len(ticks[1]), len(ticks[0]))
 
     def density(self, points: np.ndarray, kernel: str) -> np.ndarray:
         """Return the density of `points` at the pixels, integrated over any depth."""
-        flat, centres = self.camera.project(points), self.centres.reshape(-1, 2)
-        if check_choice(kernel, "kernel", KERNELS) == "gaussian" or points.shape[1] == 2:
+        flat, is_gaussian = self.camera.project(points), kernel == "gaussian"
+        if is_gaussian and abs(self.covariance[0, 1]) <= 1e-12 * self.narrowest**2:
+            return self._separable(flat)
+        centres = np.stack(np.meshgrid(*self.ticks), -1).reshape(-1, 2)
+        if is_gaussian or points.shape[1] == 2:
             values = fisher.density(centres, flat, self.covariance, kernel=kernel).numpy()
-            return values.reshape(self.centres.shape[:2])
+            return values.reshape(self.shape)
         # The integral depends on neither the points' depths nor the kernel's, and is symmetric.
         step = (1.0 if kernel in COMPACT else _SIGMOID_DEPTH) / _N_DEPTHS
         flat, covariance = np.insert(flat, 2, 0, axis=1), block_diag(self.covariance, 1.0)
@@ -151,10 +181,24 @@ class _Grid:
             fisher.density(np.insert(centres, 2, depth, 1), flat, covariance, kernel=kernel).numpy()
             for depth in step * (np.arange(_N_DEPTHS) + 0.5)
         )
-        return 2 * step * np.reshape(total, self.centres.shape[:2])
+        return 2 * step * np.reshape(total, self.shape)
+
+    def _separable(self, flat: np.ndarray) -> np.ndarray:
+        """Return a Gaussian density whose axes are the map's, as a product of rows and columns."""
+        total, sigmas = np.zeros(self.shape), self.covariance.diagonal() ** 0.5
+        for some in np.array_split(flat, -(-len(flat) // _POINTS_AT_ONCE)):
+            gaps = (np.abs(t - x[:, None]) for t, x in zip(self.ticks, some.T, strict=True))
+            across, up = (_bell(gap, sigma) for gap, sigma in zip(gaps, sigmas, strict=True))
+            total += up.T @ across
+        return total / len(flat) / (2 * np.pi * sigmas.prod())
 
     def draw(self, ax: Axes, values: np.ndarray, style: dict[str, Any]) -> Axes:
         """Show `values` on `ax`."""
         ax.imshow(values, origin="lower", extent=self.extent, aspect="equal", **style)
         ax.set_axis_off()
         return ax
+
+
+def _bell(gaps: np.ndarray, sigma: float) -> np.ndarray:
+    reach = _REACH * sigma
+    return np.exp(-0.5 * (gaps.clip(max=reach) / sigma) ** 2) * (gaps < reach)

@@ -43,6 +43,15 @@ def distance_map(
     References
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Figure 7.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> sizes = np.array([1.0, 5.0, 1.2, 5.5])
+    >>> ax = distance_map(abs(sizes[:, None] - sizes), ["cup", "bed", "cup", "bed"])
+    >>> [label.get_text() for label in ax.get_xticklabels()]
+    ['bed', 'cup']
+    >>> plt.close(ax.figure)
     """
     distances = as_array(distances, "distances")
     if distances.ndim != 2 or not 0 < len(distances) == distances.shape[1]:

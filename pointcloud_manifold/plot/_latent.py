@@ -52,6 +52,15 @@ def latent_map(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> codes = np.random.default_rng(0).normal(size=(100, 2))
+    >>> ax = latent_map(codes, np.where(codes[:, 0] < 0, "west", "east"))
+    >>> ax.get_legend_handles_labels()[1]
+    ['east', 'west']
+    >>> plt.close(ax.figure)
     """
     codes = as_points(codes, "codes", ("N",))
     classes, names = np.zeros(len(codes), int), [""]
@@ -84,6 +93,13 @@ def latent_path(codes: Any, ax: Axes | None = None, **style: Any) -> Axes:
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> codes = np.random.default_rng(0).normal(size=(100, 2))
+    >>> ax = latent_path(np.linspace(codes[0], codes[1], 9), latent_map(codes), label="straight")
+    >>> plt.close(ax.figure)
     """
     codes = as_points(codes, "codes", ("T",))
     defaults = {"color": "black", "marker": "o", "markersize": 5, "markevery": [0, len(codes) - 1]}
@@ -109,6 +125,15 @@ def geodesic(latent: Any, start: Any, end: Any, ax: Axes | None = None, **style:
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> import pointcloud_manifold as pcm
+    >>> space = pcm.PointCloudStatisticalManifold(1, 2, 1.0)
+    >>> latent = pcm.LatentSpace(lambda z: (z + 0.1 * z**3)[:, None], 2, space)
+    >>> ax = geodesic(latent, [0, 0], [1, 0.5], color="C1")
+    >>> plt.close(ax.figure)
     """
     shape = (_drawable_dim(latent),)
     ends = np.stack([as_like(start, "start", shape), as_like(end, "end", shape)])
@@ -152,6 +177,19 @@ def metric_ellipses(
     References
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Figure 7.
+
+    Examples
+    --------
+    A decoder that doubles all steps has circles of half the radius:
+
+    >>> import matplotlib.pyplot as plt
+    >>> import pointcloud_manifold as pcm
+    >>> space = pcm.PointCloudStatisticalManifold(1, 2, 1.0)
+    >>> latent = pcm.LatentSpace(lambda z: 2 * z[:, None], 2, space)
+    >>> ax = metric_ellipses(latent, [[0, 0]], radius=1)
+    >>> round(float(np.nanmax(ax.lines[0].get_xdata())), 1)
+    0.5
+    >>> plt.close(ax.figure)
     """
     codes = as_points(codes, "codes", ("N",))
     codes = as_like(codes, "codes", (len(codes), _drawable_dim(latent)))
@@ -194,6 +232,14 @@ def mixture_ellipses(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.mixture import GaussianMixture
+    >>> codes = np.random.default_rng(0).normal(size=(100, 2))
+    >>> ax = mixture_ellipses(GaussianMixture(2, random_state=0).fit(codes), latent_map(codes))
+    >>> plt.close(ax.figure)
     """
     if getattr(mixture, "covariance_type", None) != "full" or not hasattr(mixture, "means_"):
         raise ValueError(f"mixture must be fitted, with full covariances, got {mixture!r}")

@@ -51,6 +51,15 @@ def strip(
     Returns
     -------
     ndarray of Axes
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> points = np.random.default_rng(0).normal(size=(100, 3))
+    >>> axes = strip(np.linspace(points, points * [2, 2, 0.5], 20), n_shown=3)
+    >>> len(axes)
+    3
+    >>> plt.close(axes[0].figure)
     """
     frames = _Frames(path, color, values, style)
     panels: contextlib.AbstractContextManager[Any] = contextlib.nullcontext(axes)
@@ -101,6 +110,15 @@ def gif(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> points = np.random.default_rng(0).normal(size=(100, 3))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ax = gif(np.linspace(points, 2 * points, 3), f"{folder}/growth.gif", fps=5)
+    ...     os.listdir(folder)
+    ['growth.gif']
     """
     frames, file = _Frames(path, color, values, style), pathlib.Path(file)
     if file.suffix.lower() != ".gif" or not file.parent.is_dir():

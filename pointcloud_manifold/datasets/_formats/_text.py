@@ -19,7 +19,7 @@ import pandas as pd
 from pointcloud_manifold.datasets._formats._checks import check_promise
 from pointcloud_manifold.ops import _threads
 
-_BLOCK_BYTES, _BLOCKS_AHEAD = 2**21, 64
+_BLOCK_BYTES, _BLOCKS_AHEAD = 2**22, 32
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n?|\n|\Z)")
 #: What spreadsheets put in a cell that has no value. It starts like a comment, and is none.
 ERROR_CELL = re.compile(r"#(?:N/A|[A-Z/0]+[!?]|#{2,}(?=[,;\t|]))")
