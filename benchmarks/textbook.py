@@ -65,6 +65,13 @@ def foldingnet_encoder(network, x):
     return network.head(x.max(dim=1).values)
 
 
+def mlp_decoder(network, z):
+    for layer in network.hidden[::2]:
+        z = functional.linear(z, layer.weight, layer.bias).relu_()
+    flat = functional.linear(z, network.output.weight, network.output.bias)
+    return flat.unflatten(1, (network.n_points, -1))
+
+
 def foldingnet_decoder(network, z):
     points = network.grid.expand(len(z), -1, -1)
     codes = z.unsqueeze(1).expand(-1, network.n_points, -1)
@@ -113,7 +120,7 @@ FORMS = {
     nn.FoldingNetDecoder: foldingnet_decoder,
     nn.PointCapsEncoder: pointcaps_encoder,
     nn.PointCapsDecoder: pointcaps_decoder,
-    nn.MLPDecoder: nn.MLPDecoder.forward,
+    nn.MLPDecoder: mlp_decoder,
 }
 
 

@@ -60,6 +60,13 @@ def make_networks(
     References
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Appendix D.
+
+    Examples
+    --------
+    >>> encoder, decoder = make_networks("pointnet", latent_dim=2, n_points=64)
+    >>> codes = encoder(torch.rand(5, 100, 3))
+    >>> codes.shape, decoder(codes).shape
+    (torch.Size([5, 2]), torch.Size([5, 64, 3]))
     """
     encoder, decoder = _NETWORKS[check_choice(name, "name", ARCHITECTURES)]
     return (

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pointcloud_manifold.nn._ranks import Ranks
 from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops.moments import mean_and_covariance
 
 #: The mean, the biased variance (or covariance matrix), and the number of samples behind them.
 Moments = tuple[Tensor, Tensor, int]
@@ -79,9 +80,7 @@ def row_moments(rows: Tensor) -> Moments:
 def point_moments(features: Tensor) -> Moments:
     """Return the moments of features ``(B, n, C)`` over all points."""
     rows = features.flatten(0, 1)
-    mean = rows.mean(dim=0)
-    centred = rows - mean
-    return mean, centred.T @ centred / len(rows), len(rows)
+    return *mean_and_covariance(rows), len(rows)
 
 
 def edge_moments(features: Tensor, rows: Tensor) -> Moments:

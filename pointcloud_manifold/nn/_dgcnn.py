@@ -41,6 +41,11 @@ class EdgeConv(nn.Module):
     References
     ----------
     Wang, Sun, Liu, Sarma, Bronstein and Solomon, "Dynamic Graph CNN for Learning on Point Clouds".
+
+    Examples
+    --------
+    >>> EdgeConv(3, 16, k=8)(torch.rand(2, 50, 3)).shape
+    torch.Size([2, 50, 16])
     """
 
     def __init__(
@@ -109,6 +114,12 @@ class DGCNNEncoder(nn.Module):
     Wang, Sun, Liu, Sarma, Bronstein and Solomon, "Dynamic Graph CNN for Learning on Point Clouds".
 
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data".
+
+    Examples
+    --------
+    >>> encoder = DGCNNEncoder(8, k=10, edge_widths=(16, 32), head_widths=(64,))
+    >>> encoder(torch.rand(4, 50, 3)).shape
+    torch.Size([4, 8])
     """
 
     def __init__(

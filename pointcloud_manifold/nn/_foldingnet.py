@@ -18,6 +18,7 @@ from pointcloud_manifold.nn._layers import (
     linear,
     relu_layers,
 )
+from pointcloud_manifold.ops.folding import can_fold, fold_along
 from pointcloud_manifold.ops.graph import flat_rows, knn_graph
 from pointcloud_manifold.ops.neighbor_pooling import max_over_neighbors
 from pointcloud_manifold.ops.pooling import max_over_points
@@ -53,6 +54,11 @@ class FoldingNetEncoder(nn.Module):
     References
     ----------
     Yang, Feng, Shen and Tian, "FoldingNet: Point Cloud Auto-encoder via Deep Grid Deformation".
+
+    Examples
+    --------
+    >>> FoldingNetEncoder(32)(torch.rand(4, 50, 3)).shape
+    torch.Size([4, 32])
     """
 
     def __init__(
@@ -110,8 +116,11 @@ def _local_covariances(clouds: Tensor, graph: Tensor) -> Tensor:
 class FoldingNetDecoder(nn.Module):
     """Map codes ``(..., latent_dim)`` to clouds ``(..., n_points, ambient_dim)``.
 
-    A square grid is folded twice, each time by a ReLU network of a point and the code.
-    The code's share of each first layer is computed once for a cloud, not for every point.
+    A square grid is folded twice, each time by a ReLU network of a point and the code: the node
+    :math:`g_i` goes to :math:`f_2(z, f_1(z, g_i))`.
+
+    The code's share of each first layer is computed once for a cloud, not for every point. On
+    the CPU, a fold of two hidden layers is followed from point to point, by the ReLUs that switch.
 
     Parameters
     ----------
@@ -128,6 +137,15 @@ class FoldingNetDecoder(nn.Module):
     References
     ----------
     Yang, Feng, Shen and Tian, "FoldingNet: Point Cloud Auto-encoder via Deep Grid Deformation".
+
+    Examples
+    --------
+    The weights do not depend on the number of points:
+
+    >>> coarse, fine = (FoldingNetDecoder(8, n, widths=(32, 32)) for n in (100, 900))
+    >>> fine.folds = coarse.folds
+    >>> fine(torch.rand(4, 8)).shape
+    torch.Size([4, 900, 3])
     """
 
     grid: Tensor
@@ -147,9 +165,8 @@ class FoldingNetDecoder(nn.Module):
         self.n_points = check_count(n_points, "n_points")
         self.ambient_dim = check_count(ambient_dim, "ambient_dim")
         sizes = [*check_widths(widths, "widths", allow_empty=False), self.ambient_dim]
-        side = math.isqrt(self.n_points - 1) + 1
+        side, nodes = _grid_nodes(self.n_points)
         ticks = torch.linspace(-_GRID_REACH, _GRID_REACH, side, dtype=dtype)
-        nodes = torch.arange(self.n_points) * side**2 // self.n_points
         self.register_buffer("grid", torch.cartesian_prod(ticks, ticks)[nodes])
         self.folds = nn.ModuleList(
             _Fold(self.latent_dim, dim, sizes, dtype, generator) for dim in (2, self.ambient_dim)
@@ -164,6 +181,19 @@ class FoldingNetDecoder(nn.Module):
         for fold in self.folds:
             points = fold(codes, points)
         return points
+
+
+def _grid_nodes(n_points: int) -> tuple[int, Tensor]:
+    """Return the side of the square grid, and the nodes that are used, numbered row by row."""
+    side = math.isqrt(n_points - 1) + 1
+    return side, torch.arange(n_points) * side**2 // n_points
+
+
+def _to_and_fro(n_points: int) -> Tensor:
+    """Return the grid's points in an order that runs along its rows, and back along the next."""
+    side, nodes = _grid_nodes(n_points)
+    rows, columns = nodes // side, nodes % side
+    return (rows * side + columns.where(rows % 2 == 0, side - 1 - columns)).argsort()
 
 
 class _Fold(nn.Module):
@@ -184,6 +214,20 @@ class _Fold(nn.Module):
         self.output = he_linear(sizes[-2], sizes[-1], dtype, rng)
 
     def forward(self, codes: Tensor, points: Tensor) -> Tensor:
-        first = (self.of_point(points) + self.of_code(codes).unsqueeze(-2)).relu_()
+        shifts = self.of_code(codes)
+        # The short cut calls no layer, so it would pass over hooks, such as those of pruning.
+        if len(self.hidden) == 2 and not any(map(_is_hooked, self.modules())):
+            layer = cast(nn.Linear, self.hidden[0])
+            flat = points if points.ndim == 2 else points.reshape(-1, *points.shape[-2:])
+            inputs = flat, self.of_point.weight, shifts.reshape(-1, layer.in_features), layer.weight
+            if can_fold(*inputs, self.output.weight):
+                order = _to_and_fro(points.shape[-2])
+                folded = fold_along(order, *inputs, layer.bias, self.output.weight)
+                return (folded + self.output.bias).view(*codes.shape[:-1], *folded.shape[1:])
+        first = (self.of_point(points) + shifts.unsqueeze(-2)).relu_()
         # On more than two axes, an in-place ReLU would act on a view, and be slow to differentiate.
         return self.output(self.hidden(first.flatten(0, -2))).unflatten(0, first.shape[:-1])
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)

@@ -64,6 +64,6 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return make_dual(linear(values, weight, bias), linear(slopes, weight))
     # A large layer's time goes into reading its weights and writing their gradient: do so once.
     both = skinny_linear(torch.stack([values, slopes]).flatten(0, -2), weight)
-    values, slopes = (x.view(*rows.shape[:-1], -1) for x in both.contiguous().chunk(2))
+    values, slopes = (x.view(*rows.shape[:-1], -1) for x in both.chunk(2))
     # The copies let the next layer work in place.
     return make_dual(values.clone() if bias is None else values + bias, slopes.clone())

@@ -10,9 +10,11 @@ from pointcloud_manifold.nn._layers import as_codes, check_widths, linear, relu_
 
 
 class MLPDecoder(nn.Module):
-    """Map codes ``(..., latent_dim)`` to clouds ``(..., n_points, ambient_dim)``.
+    r"""Map codes ``(..., latent_dim)`` to clouds ``(..., n_points, ambient_dim)``.
 
-    Fully connected ReLU layers are followed by a linear one with an output for each coordinate.
+    Fully connected ReLU layers are followed by a linear one with an output for each coordinate:
+
+    .. math:: x = W \, h_L(\dots h_1(z)) + b, \qquad h_l(u) = \operatorname{ReLU}(W_l u + b_l).
 
     Parameters
     ----------
@@ -29,6 +31,11 @@ class MLPDecoder(nn.Module):
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data",
     Appendix D.2.
+
+    Examples
+    --------
+    >>> MLPDecoder(2, n_points=100, widths=(32,))(torch.rand(4, 2)).shape
+    torch.Size([4, 100, 3])
     """
 
     def __init__(

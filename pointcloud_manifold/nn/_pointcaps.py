@@ -72,6 +72,13 @@ class PointCapsEncoder(nn.Module):
     References
     ----------
     Zhao, Birdal, Deng and Tombari, "3D Point Capsule Networks".
+
+    Examples
+    --------
+    >>> codes = PointCapsEncoder(32, n_primary=16)(torch.rand(4, 50, 3))
+    >>> capsules = codes.reshape(4, 2, 16)
+    >>> bool((capsules.norm(dim=2) < 1).all())
+    True
     """
 
     def __init__(
@@ -149,6 +156,11 @@ class PointCapsDecoder(nn.Module):
     References
     ----------
     Zhao, Birdal, Deng and Tombari, "3D Point Capsule Networks".
+
+    Examples
+    --------
+    >>> PointCapsDecoder(32, n_points=100)(torch.rand(4, 32)).shape
+    torch.Size([4, 100, 3])
     """
 
     grid: Tensor

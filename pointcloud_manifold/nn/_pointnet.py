@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn._layers import check_widths, flat_clouds, linear, relu_layers
 from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops.pooling import winning_rows
 
-#: Points whose features are held at once, unless one cloud has more.
-_POINTS_AT_ONCE = 2**16
+#: Points whose features are held at once.
+_POINTS_AT_ONCE = 2**14
 
 
 class PointNetEncoder(nn.Module):
@@ -39,6 +40,14 @@ class PointNetEncoder(nn.Module):
     ----------
     Qi, Su, Mo and Guibas, "PointNet: Deep Learning on Point Sets for 3D Classification and
     Segmentation".
+
+    Examples
+    --------
+    >>> encoder, clouds = PointNetEncoder(2), torch.rand(4, 50, 3)
+    >>> encoder(clouds).shape
+    torch.Size([4, 2])
+    >>> torch.allclose(encoder(clouds), encoder(clouds.flip(1)), atol=1e-5)
+    True
     """
 
     def __init__(
@@ -79,8 +88,14 @@ class PointNetEncoder(nn.Module):
             return torch.cat([self._winners_of_few(part) for part in parts])
 
     def _winners_of_few(self, clouds: Tensor) -> Tensor:
-        scores = self.pointwise(clouds) @ self.channels.weight.T
-        # Pooling a channels-last image is vectorized across channels, and argmax is not.
-        image = scores.unsqueeze(2).permute(0, 3, 1, 2)
-        _, rows = nn.functional.max_pool2d(image, (clouds.shape[1], 1), return_indices=True)
-        return rows.flatten(1)
+        half, n_channels = clouds.shape[1] // 2, self.channels.out_features
+        if clouds.shape[1] <= max(_POINTS_AT_ONCE, 2 * n_channels):
+            return winning_rows(self.pointwise(clouds) @ self.channels.weight.T)
+        first, second = (
+            self._winners_of_few(clouds[:, :half]),
+            self._winners_of_few(clouds[:, half:]),
+        )
+        finalists = torch.cat([first, second + half], dim=1)
+        return finalists.gather(
+            1, self._winners_of_few(clouds.take_along_dim(finalists[..., None], 1))
+        )

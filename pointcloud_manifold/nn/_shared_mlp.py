@@ -35,6 +35,15 @@ class SharedMLPEncoder(nn.Module):
     References
     ----------
     Katageri et al., "Metric Learning for 3D Point Clouds Using Optimal Transport", Appendix A.
+
+    Examples
+    --------
+    >>> encoder, clouds = SharedMLPEncoder(16).eval(), torch.rand(4, 50, 3)
+    >>> features = encoder.point_features(clouds)
+    >>> features.shape
+    torch.Size([4, 50, 16])
+    >>> torch.allclose(encoder(clouds), features.amax(1), atol=1e-4)
+    True
     """
 
     def __init__(
@@ -109,6 +118,12 @@ class SegmentationHead(nn.Module):
     References
     ----------
     Katageri et al., "Metric Learning for 3D Point Clouds Using Optimal Transport", Appendix A.
+
+    Examples
+    --------
+    >>> features = SharedMLPEncoder(16).point_features(torch.rand(4, 50, 3))
+    >>> SegmentationHead(16, n_parts=5)(features).argmax(2).shape
+    torch.Size([4, 50])
     """
 
     def __init__(

@@ -101,7 +101,7 @@ def _by_backward_passes(
             raise
         except RuntimeError as error:
             raise ValueError(
-                f"decoder must use its codes, undetached, and be twice differentiable: {error}"
+                f"decoder must be twice differentiable: {error} (nor may it ignore its codes)"
             ) from error
     return clouds if wanted else clouds.detach(), images
 

@@ -1,12 +1,26 @@
-"""SIMD operations for ranking and selecting, on the vectors of `_simd`."""
+"""SIMD operations for the networks' kernels, on the vectors of `_simd`."""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
-from pointcloud_manifold.ops._simd import Vector, _shuffle
+from pointcloud_manifold.ops._simd import LANES, Vector, _shuffle, load, load_narrow
+
+#: Bytes in the vector of `load_line`: two of AVX2's registers, in either precision.
+LINE = 8 * LANES
+
+
+def load_line(pointer: Any, index: Any) -> Any:
+    """Return the `LINE` bytes at ``pointer[index:]`` as a vector. Only kernels can call this."""
+    raise NotImplementedError
+
+
+@overload(load_line, jit_options={"forceinline": True})
+def _load_line(pointer, index):  # type: ignore[no-untyped-def]  # Numba compares the annotations
+    loader = load if pointer.dtype.bitwidth == 32 else load_narrow
+    return lambda pointer, index: loader(pointer, index)
 
 
 @intrinsic

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.ops import _blocks, _graph_numba, dispatch
+from pointcloud_manifold.ops._graph_search import among_few_copies, by_cells, by_tree
 
 #: Up to this dimension, distances come from coordinate differences.
 _MAX_DIFFERENCED_DIM = 8
 #: Up to this size, a cloud's symmetric matrix of products is held whole, and built in panels.
 _MAX_MIRRORED_POINTS, _PANEL = 2048, 128
+#: From this size on, a search beats comparing all pairs.
+_MIN_SEARCHED_POINTS = 8192
 
 
 @dispatch.uncompiled
@@ -19,7 +22,8 @@ def knn_graph(features: Tensor, k: int) -> Tensor:
 
     A point is always its own first neighbour, even if it is not finite. Ties go to any of the
     nearest points. In many dimensions, distances come from inner products about the cloud's mean.
-    Memory is linear in the number of points.
+    Memory is linear in the number of points. On the CPU, large clouds are searched; other devices
+    compare all pairs.
 
     Parameters
     ----------
@@ -36,6 +40,10 @@ def knn_graph(features: Tensor, k: int) -> Tensor:
     with dispatch.no_autocast():
         if not dispatch.uses_numba(features):
             _by_topk(features, graph)
+        elif n_points >= _MIN_SEARCHED_POINTS:
+            search = by_tree if dim <= _MAX_DIFFERENCED_DIM else by_cells
+            for cloud, rows in zip(features, graph, strict=True):
+                rows.copy_(among_few_copies(search, cloud, graph.shape[2]))
         elif dim <= _MAX_DIFFERENCED_DIM:
             _by_differences(features, graph)
         elif 2 * _PANEL <= n_points <= _MAX_MIRRORED_POINTS:

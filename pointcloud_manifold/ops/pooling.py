@@ -14,6 +14,8 @@ from pointcloud_manifold.ops import _blocks, _pooling_numba, _screening_numba, _
 _SCREENED_MIN_POINTS, _SCREENED_MIN_WIDTH, _SCREENED_MAX_SIZE = 128, 32, 2**21
 #: Channels in one thread's job.
 _SCREENED_CHANNELS = 1024
+#: Points that are pooled in one go.
+_MAX_POINTS = 4096
 
 
 @dispatch.uncompiled
@@ -40,6 +42,14 @@ def max_over_points(parts: Sequence[Tensor], weight: Tensor) -> Tensor:
         for clouds, channels in _blocks.blocks(n_clouds, len(weight), n_points, _blocks.RESIDENT):
             winners[clouds, channels] = (features[clouds] @ weight[channels].T).argmax(dim=1)
     return (features.gather(1, winners.unsqueeze(2).expand(-1, -1, width)) * weight).sum(dim=2)
+
+
+def winning_rows(scores: Tensor) -> Tensor:
+    """Return ``scores.argmax(dim=1)`` for `scores` ``(B, n, C)``."""
+    # Pooling a channels-last image is vectorized across channels, and argmax is not.
+    image = scores.unsqueeze(2).permute(0, 3, 1, 2)
+    _, rows = torch.nn.functional.max_pool2d(image, (scores.shape[1], 1), return_indices=True)
+    return rows.flatten(1)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -94,14 +104,28 @@ def _by_products(
     _blocks.for_each(task, len(blocks), n_clouds * n_points * weight.numel())
 
 
+def _maxima(parts: Sequence[Tensor], weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the maxima ``(B, C)`` and their rows. Large clouds are halved, to stay cached."""
+    n_clouds, n_points, _ = parts[0].shape
+    if n_points > _MAX_POINTS:
+        half = n_points // 2
+        (best, winners), (other, rows) = (
+            _maxima([part[:, side] for part in parts], weight)
+            for side in (slice(half), slice(half, None))
+        )
+        return best.maximum(other), torch.where(other > best, rows + half, winners)
+    best = weight.new_empty((n_clouds, len(weight)))
+    winners = torch.empty_like(best, dtype=torch.int32)
+    arguments = parts, weight, best.numpy(), winners.numpy()
+    if not (_worth_screening(n_points, weight) and _by_screening(*arguments)):
+        _by_products(*arguments)
+    return best, winners
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, *parts: Tensor) -> Tensor:
-        best = weight.new_empty((len(parts[0]), len(weight)))
-        winners = torch.empty_like(best, dtype=torch.int32)
-        arguments = parts, weight, best.numpy(), winners.numpy()
-        if not (_worth_screening(parts[0].shape[1], weight) and _by_screening(*arguments)):
-            _by_products(*arguments)
+        best, winners = _maxima(parts, weight)
         ctx.save_for_backward(winners, weight, *parts)
         return best
 

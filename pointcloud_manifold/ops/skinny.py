@@ -4,33 +4,73 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops import _skinny_numba, _threads
+from pointcloud_manifold.ops._eager import are_plain
 
-_BLOCK = 512
+#: The kernel beats BLAS for so many rows, and from so many weights on.
+_MIN_ROWS, _MAX_ROWS, _MIN_WEIGHTS = 4, 16, 2**21
+#: The kernel writes columns in multiples of this.
+_COLUMNS = 16
+#: Rows of the weights that are read side by side, where they are summed over.
+_STREAMS = 8
 
 
-def skinny_linear(rows: Tensor, weight: Tensor) -> Tensor:
-    """Return ``rows @ weight.T`` for `rows` ``(B, m)`` and `weight` ``(k, m)``, in any layout."""
-    return _Skinny.apply(rows, weight) if dispatch.uses_numba(rows) else rows @ weight.T
+def skinny_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return ``linear(rows, weight, bias)``, with all its derivatives.
+
+    On processors with AVX2 but no wider registers, a kernel serves a batch of a few `rows`.
+    """
+    if not (_suits(rows, weight) and are_plain(rows, weight)):
+        return functional.linear(rows, weight, bias)
+    products = _Skinny.apply(rows.reshape(-1, weight.shape[1]), weight)
+    products = products.view(*rows.shape[:-1], len(weight))
+    return products if bias is None else products + bias
+
+
+def _suits(rows: Tensor, weight: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and weight.numel() >= _MIN_WEIGHTS
+        and _MIN_ROWS <= rows.shape[:-1].numel() <= _MAX_ROWS
+        and weight.shape[1:] == rows.shape[-1:]
+        and weight.shape[1] % _COLUMNS == 0
+        and weight.is_contiguous()
+        and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    )
+
+
+def _product(left: Tensor, right: Tensor, by_rows: bool) -> Tensor:
+    """Return ``left @ right``. The weights are `left` if `by_rows`, and otherwise `right`."""
+    out = left.new_empty((len(left), right.shape[1]))
+    arrays = [x.detach().contiguous().numpy() for x in (left, right, out)]
+    n_rows, n_columns = out.shape
+
+    def task(start: int, stop: int) -> None:
+        if by_rows:
+            _skinny_numba.multiply(*arrays, len(right), start, stop, 0, n_columns)
+        else:
+            _skinny_numba.multiply(*arrays, _STREAMS, 0, n_rows, start * _COLUMNS, stop * _COLUMNS)
+
+    n_jobs = n_rows if by_rows else n_columns // _COLUMNS
+    _threads.parallel_for(task, n_jobs, seconds=2e-11 * out.numel() * len(right))
+    return out
 
 
 class _Skinny(torch.autograd.Function):
-    """The CPU's BLAS is up to twice as fast in these arrangements as in those of torch's layer."""
-
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return (weight @ rows.T).T
+        columns = functional.pad(rows.T, (0, -len(rows) % _COLUMNS))
+        products = _product(weight, columns, by_rows=True)[:, : len(rows)].T
+        return products.clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         rows, weight = ctx.saved_tensors
-        d_rows = d_weight = None
+        of_rows = None
         if ctx.needs_input_grad[0]:
-            size = _BLOCK if len(weight) % _BLOCK == 0 else len(weight)
-            blocks = gradient.unflatten(1, (-1, size)).transpose(0, 1)
-            d_rows = torch.bmm(blocks, weight.unflatten(0, (-1, size))).sum(0)
-        if ctx.needs_input_grad[1]:  # It is no view, so autograd can add to it in place.
-            d_weight = gradient.T @ rows
-        return d_rows, d_weight
+            quick = are_plain(gradient) and not torch.is_grad_enabled()
+            of_rows = _product(gradient, weight, by_rows=False) if quick else gradient @ weight
+        return of_rows, gradient.T @ rows if ctx.needs_input_grad[1] else None

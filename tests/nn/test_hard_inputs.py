@@ -93,7 +93,7 @@ def test_inputs_of_other_kinds(name):
         (lambda: ContrastiveLoss("l2")(*1e25 * draw(2, 3, 4).float()), "as must their squares"),
         (
             lambda: IsometricRegularizer(1)(lambda _: CLOUDS[:1].expand(16, -1, -1), draw(2, 2)),
-            "use its codes",
+            "ignore its codes",
         ),
     ],
 )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from pointcloud_manifold.nn import MLPDecoder, PointNetEncoder
+from pointcloud_manifold.nn import MLPDecoder, PointNetEncoder, _pointnet
 
 
 def draw(*shape):
@@ -26,6 +26,13 @@ def test_encoder_equals_the_textbook_pointnet(point_widths, shape):
         torch.autograd.grad(codes.square().sum(), inputs),
         torch.autograd.grad(textbook.square().sum(), inputs),
     )
+
+
+def test_encoder_takes_large_clouds_in_parts(monkeypatch):
+    encoder, clouds = seeded(PointNetEncoder, 2, point_widths=(8, 6)), draw(3, 101, 3)
+    whole = encoder(clouds)
+    monkeypatch.setattr(_pointnet, "_POINTS_AT_ONCE", 5)
+    torch.testing.assert_close(encoder(clouds), whole)
 
 
 def test_encoder_ignores_order_and_repeats():

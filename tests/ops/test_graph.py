@@ -2,8 +2,17 @@ import numpy as np
 import pytest
 import torch
 
-from pointcloud_manifold.ops import _blocks
+from pointcloud_manifold.ops import _blocks, _graph_search
+from pointcloud_manifold.ops import graph as graph_module
 from pointcloud_manifold.ops.graph import knn_graph
+
+
+@pytest.fixture(params=["numba", "torch", "search"])
+def method(request, use_torch_path, monkeypatch):
+    if request.param == "torch":
+        use_torch_path()
+    if request.param == "search":
+        monkeypatch.setattr(graph_module, "_MIN_SEARCHED_POINTS", 1)
 
 
 def draw(*shape):
@@ -25,7 +34,7 @@ def assert_nearest(features, k, rtol=1e-9):
 @pytest.mark.parametrize(
     ("n_points", "k"), [(1, 20), (7, 20), (20, 20), (64, 1), (65, 26), (300, 20), (300, 290)]
 )
-def test_finds_the_nearest_points(path, dim, n_points, k):
+def test_finds_the_nearest_points(method, dim, n_points, k):
     assert_nearest(draw(2, n_points, dim), k)
 
 
@@ -39,24 +48,42 @@ def test_in_blocks_of_rows(path, dim, monkeypatch):
 
 @pytest.mark.parametrize("dim", [2, 10])
 @pytest.mark.parametrize(("distinct", "copies"), [(1, 600), (32, 20), (100, 3)])
-def test_repeated_points(path, dim, distinct, copies):
+def test_repeated_points(method, dim, distinct, copies):
     assert_nearest(draw(1, distinct, dim).repeat(1, copies, 1), 20)
 
 
-def test_a_grid_full_of_ties(path):
+def test_a_grid_full_of_ties(method):
     assert_nearest(torch.cartesian_prod(torch.arange(20.0), torch.arange(32.0))[None], 16)
 
 
 @pytest.mark.parametrize("dim", [3, 16])
-def test_far_from_the_origin_in_single_precision(path, dim):
+def test_far_from_the_origin_in_single_precision(method, dim):
     assert_nearest((draw(1, 200, dim) + 1e4).float(), 8, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dim", [3, 16])
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e200])
-def test_rows_stay_valid_where_distances_are_not_finite(path, dim, value):
+def test_rows_stay_valid_where_distances_are_not_finite(method, dim, value):
     features = draw(1, 70, dim)
     features[0, 40] = value
     graph = knn_graph(features, 20)
     assert ((graph >= 0) & (graph < 70)).all()
     assert (graph[0, :, 0] == torch.arange(70)).all()
+
+
+def test_cells_grow_slower_than_all_pairs_on_a_surface_with_outliers_and_a_heap(monkeypatch):
+    features = (draw(1, 9000, 2) @ draw(2, 24) / 2).sin()
+    features[0, ::3], features[0, 1:6] = features[0, 0].clone(), 50 * draw(5, 24)
+    pairs, first_graph = [0], _graph_search._first_graph
+
+    def counted(points, first, count, k):
+        pairs[-1] += len(points) * count
+        return first_graph(points, first, count, k)
+
+    monkeypatch.setattr(_graph_search, "_first_graph", counted)
+    monkeypatch.setattr(_graph_search, "_QUERIES", 32)
+    monkeypatch.setattr(graph_module, "_MIN_SEARCHED_POINTS", 1)
+    assert_nearest(features[:, :1000], 5)
+    pairs.append(0)
+    knn_graph(features, 5)
+    assert pairs[1] / pairs[0] < 9**1.5

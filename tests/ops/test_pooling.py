@@ -26,6 +26,7 @@ def _budget(request, monkeypatch):
     if request.param == "in blocks":
         monkeypatch.setattr(_blocks, "CACHED", 500)
         monkeypatch.setattr(_blocks, "RESIDENT", 500)
+        monkeypatch.setattr(pooling, "_MAX_POINTS", 20)
 
 
 @pytest.mark.usefixtures("_budget")
@@ -128,3 +129,11 @@ def test_the_torch_path_pools_bfloat16_in_a_dtype_that_cuda_differentiates(
     graph = knn_graph(x, 3)
     expected = (neighbors(x @ weight.T, graph).amax(dim=2) + bias).relu()
     torch.testing.assert_close(max_over_neighbors(x, graph, weight, bias, 0.0), expected)
+
+
+@pytest.mark.parametrize("row", [3, 4990])
+def test_a_nan_anywhere_in_a_large_cloud_shows(row):
+    points, weight = (x.detach() for x in draw((2, 5000, 32), (4, 32), dtype=torch.float32))
+    points[0, row, 0] = np.nan
+    expected = (points @ weight.T).amax(1)
+    torch.testing.assert_close(max_over_points([points], weight), expected, equal_nan=True)
