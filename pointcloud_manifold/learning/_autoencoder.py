@@ -132,6 +132,17 @@ class PointCloudAutoencoder(CodeEstimator):
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data",
     Section 4 and Appendix D.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> clouds, _ = pcm.datasets.make_shapes(12, 32, random_state=0)
+    >>> model = PointCloudAutoencoder(n_steps=20, progress_bar=False, random_state=0)
+    >>> codes = model.fit_transform(clouds)
+    >>> codes.shape, model.inverse_transform(codes).shape
+    ((12, 2), (12, 32, 3))
+    >>> bool(model.loss_curve_[-1] < model.loss_curve_[0])
+    True
     """
 
     _CURVES = CodeEstimator._CURVES | {"distortion": "distortion_curve_"}
@@ -190,6 +201,12 @@ class PointCloudAutoencoder(CodeEstimator):
         Returns
         -------
         PointCloudAutoencoder
+
+        Examples
+        --------
+        >>> model = PointCloudAutoencoder.from_preset("fcnet", n_epochs=50)
+        >>> model.latent_dim, model.regularizer, model.learning_rate
+        (512, 'points', 0.0001)
         """
         return cls(**preset_parameters(name, overrides))
 
@@ -218,6 +235,13 @@ class PointCloudAutoencoder(CodeEstimator):
         ------
         FloatingPointError
             If training diverges.
+
+        Examples
+        --------
+        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+        >>> model = PointCloudAutoencoder(n_steps=4, validate_every=2, progress_bar=False)
+        >>> model.fit(clouds[:6], validation_clouds=clouds[6:]).validation_steps_.tolist()
+        [2, 4]
         """
         parameters = self.get_params(deep=False)
         plan, settings = Plan(parameters), LossSettings(parameters)
@@ -248,6 +272,13 @@ class PointCloudAutoencoder(CodeEstimator):
         Returns
         -------
         ndarray, shape (..., latent_dim)
+
+        Examples
+        --------
+        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+        >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
+        >>> model.transform(clouds[0, :15]).shape
+        (2,)
         """
         return self._encode(clouds)
 
@@ -262,6 +293,14 @@ class PointCloudAutoencoder(CodeEstimator):
         -------
         ndarray, shape (..., n_points, D)
             In the units of the training clouds.
+
+        Examples
+        --------
+        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+        >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
+        >>> line = np.linspace(*model.transform(clouds[:2]), 5)
+        >>> model.inverse_transform(line).shape
+        (5, 20, 3)
         """
         return self._decode(codes)
 
@@ -277,6 +316,13 @@ class PointCloudAutoencoder(CodeEstimator):
         -------
         float
             In the data's units, squared. Higher is better.
+
+        Examples
+        --------
+        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+        >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
+        >>> model.score(clouds + 5) < model.score(clouds) < 0
+        True
         """
         data, total = as_data_set(self._as_in_fit(clouds), "clouds"), 0.0
         unit = safe_unit(float(self.encoder_.units.scale))
@@ -316,6 +362,17 @@ class PointCloudAutoencoder(CodeEstimator):
         Returns
         -------
         PointCloudAutoencoder
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+        >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save(f"{folder}/model.safetensors")
+        ...     loaded = PointCloudAutoencoder.load(f"{folder}/model.safetensors")
+        >>> np.allclose(loaded.transform(clouds), model.transform(clouds))
+        True
         """
         modules = {"encoder": encoder, "decoder": decoder, "augmentation": augmentation}
         with _FORMAT.reading(path) as (header, tensors):

@@ -38,6 +38,14 @@ class IsometricCallback(Callback):
         Its stream is kept in Lightning's checkpoints.
     **options
         Those of :class:`~pointcloud_manifold.nn.IsometricRegularizer`.
+
+    Examples
+    --------
+    For a decoder at ``self.net.decoder``, pass this as ``Trainer(callbacks=[callback])``:
+
+    >>> callback = IsometricCallback(bandwidth=0.1, decoder="net.decoder", form="probe")
+    >>> round(callback.regularizer.default_weight(latent_dim=2), 3)
+    0.1
     """
 
     def __init__(

@@ -27,6 +27,13 @@ class ClusteringScore:
         fall into one cluster, or each into its own.
     mixture : sklearn.mixture.GaussianMixture
         The fitted mixture, in the codes' own units.
+
+    Examples
+    --------
+    >>> codes, labels = [[0.0], [0.2], [0.4], [9.0], [9.2], [9.4]], [0, 0, 0, 1, 1, 1]
+    >>> score = gmm_clustering(codes, codes, labels, n_init=1)
+    >>> sorted(score.mixture.means_.round(1).ravel().tolist())
+    [0.2, 9.2]
     """
 
     nmi: float
@@ -69,6 +76,13 @@ def gmm_clustering(
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Table 6 and
     Appendix E.1.1.
+
+    Examples
+    --------
+    >>> codes, labels = [[0.0], [0.2], [0.4], [9.0], [9.2], [9.4]], [0, 0, 0, 1, 1, 1]
+    >>> score = gmm_clustering(codes, codes, labels, n_init=1)
+    >>> round(score.nmi, 3), round(score.silhouette, 2)
+    (1.0, 0.97)
     """
     train = as_training_codes(train_codes)
     test = as_codes(test_codes, "test_codes", train.shape[1])

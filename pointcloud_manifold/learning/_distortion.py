@@ -27,6 +27,14 @@ class Distortion:
     condition_numbers : ndarray of shape (N,)
         G's largest eigenvalue over its smallest, at each code; infinite where that is not
         positive. With a float32 decoder, a value past a million says only that G is near singular.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> space = pcm.PointCloudStatisticalManifold(1, 2, bandwidth=1.0)
+    >>> latent = pcm.LatentSpace(lambda z: z[:, None] ** 2, 2, space)
+    >>> latent_distortion(latent, [[1.0, 1.0], [1.0, 2.0]]).condition_numbers.round(1).tolist()
+    [1.0, 4.0]
     """
 
     relaxed: float
@@ -54,6 +62,17 @@ def latent_distortion(latent: Any, codes: Any) -> Distortion:
     ----------
     Lee, Yoon, Son and Park, "Regularized Autoencoders for Isometric Representation Learning", for
     the relaxed distortion.
+
+    Examples
+    --------
+    A decoder that moves one point twice as fast along one axis:
+
+    >>> import pointcloud_manifold as pcm
+    >>> space = pcm.PointCloudStatisticalManifold(1, 2, bandwidth=1.0)
+    >>> latent = pcm.LatentSpace(lambda z: (z * torch.tensor([2, 1]))[:, None], 2, space)
+    >>> distortion = latent_distortion(latent, [[0.0, 0.0], [1.0, 2.0]])
+    >>> round(distortion.median_condition_number, 1), round(distortion.relaxed, 2)
+    (4.0, 0.36)
     """
     codes = as_codes(codes, "codes", latent_dim(latent))
     size = max(1, _ENTRIES_AT_ONCE // codes.shape[1] ** 2)

@@ -41,6 +41,7 @@ from pointcloud_manifold.learning._tensor_file import Format
 from pointcloud_manifold.learning._units import check_output
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss
 from pointcloud_manifold.nn._contrastive import code_features
+from pointcloud_manifold.ops.pooling import winning_rows
 
 if TYPE_CHECKING:
     from pointcloud_manifold.geometry import LatentSpace
@@ -116,6 +117,14 @@ class WassersteinEmbedding(CodeEstimator):
     References
     ----------
     Katageri et al., "Metric Learning for 3D Point Clouds Using Optimal Transport", Appendix A.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> clouds, labels = pcm.datasets.make_shapes(12, 32, random_state=0)
+    >>> model = WassersteinEmbedding(16, supervised=True, n_steps=5, progress_bar=False)
+    >>> model.fit(clouds, labels).encode(clouds).shape  # 8 atoms in the plane
+    (12, 16)
     """
 
     _BLUEPRINT = EmbeddingBlueprint
@@ -239,6 +248,17 @@ class WassersteinEmbedding(CodeEstimator):
         ndarray, shape (..., n_features)
             For "sw2", the atoms' :func:`~pointcloud_manifold.distances.sliced_features` on
             `directions_`: 4,096 by default. Otherwise the codes, scaled.
+
+        Examples
+        --------
+        >>> import pointcloud_manifold as pcm
+        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+        >>> model = WassersteinEmbedding(16, n_steps=2, progress_bar=False).fit(clouds)
+        >>> first, second = model.transform(clouds[:2])
+        >>> atoms = model.encode(clouds[:2]).reshape(2, 8, 2)
+        >>> distance = pcm.distances.sliced_wasserstein(*atoms, directions=model.directions_)
+        >>> np.allclose(np.linalg.norm(first - second), float(distance))
+        True
         """
         batch, (codes,) = flatten_batches(codes=(torch.from_numpy(self._encode(clouds)), 1))
         directions = None if self.directions_ is None else torch.tensor(self.directions_)
@@ -285,11 +305,18 @@ class WassersteinEmbedding(CodeEstimator):
         Returns
         -------
         ndarray of int64, shape (..., n)
+
+        Examples
+        --------
+        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+        >>> model = WassersteinEmbedding(16, n_steps=2, progress_bar=False).fit(clouds)
+        >>> critical = clouds[0][model.critical_points(clouds[0]) > 0]
+        >>> np.allclose(model.encode(critical), model.encode(clouds[0]), atol=1e-4)
+        True
         """
 
         def count(chunk: Tensor) -> Tensor:
-            codes, winners = self.encoder_.point_features(chunk).max(1)
-            check_output(codes, "clouds")
+            winners = winning_rows(check_output(self.encoder_.point_features(chunk), "clouds"))
             counts = winners.new_zeros(chunk.shape[:2])
             return counts.scatter_add_(1, winners, torch.ones_like(winners))
 
@@ -319,6 +346,15 @@ class WassersteinEmbedding(CodeEstimator):
         Returns
         -------
         ndarray, shape (..., T, latent_dim)
+
+        Examples
+        --------
+        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+        >>> model = WassersteinEmbedding(16, n_steps=2, progress_bar=False).fit(clouds)
+        >>> start, end = model.encode(clouds[:2])
+        >>> path = model.interpolate(start, end, [0, 0.5, 1], "barycentric")
+        >>> path.shape, np.allclose(path[-1], end)
+        ((3, 16), True)
         """
         check_is_fitted(self)
         sizes = self.latent_dim_, self.ground_dim_

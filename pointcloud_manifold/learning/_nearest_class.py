@@ -30,6 +30,13 @@ class ClassRetention:
         The share of the paths whose interpolants all do.
     labels : ndarray of shape (P, T - 2)
         The class of each interpolant.
+
+    Examples
+    --------
+    >>> train, labels = [[[0.0]], [[5.0]], [[9.0]]], ["a", "b", "c"]
+    >>> path = np.reshape([0.0, 1.0, 5.0, 9.0], (1, 4, 1, 1))
+    >>> class_retention(path, [["a", "c"]], train, labels).labels.tolist()
+    [['a', 'b']]
     """
 
     share: float
@@ -38,8 +45,9 @@ class ClassRetention:
 
 
 def class_distances(clouds: Any, train_clouds: Any, train_labels: Any) -> np.ndarray:
-    """Return each cloud's Chamfer distance to the nearest training cloud of each class.
+    r"""Return each cloud's Chamfer distance to the nearest training cloud of each class.
 
+    For a cloud x and a class c, that is :math:`\min_{y \in c} \operatorname{chamfer}(x, y)`.
     The result is exact, though most pairs are ruled out by a lower bound and never measured.
 
     Parameters
@@ -76,6 +84,12 @@ def nearest_class(clouds: Any, train_clouds: Any, train_labels: Any) -> np.ndarr
     Returns
     -------
     ndarray of shape (...)
+
+    Examples
+    --------
+    >>> train = [[[0, 0], [1, 0]], [[0, 0], [0, 1]]]
+    >>> nearest_class([[[0, 0], [0.1, 0.8]]], train, ["flat", "upright"]).tolist()
+    ['upright']
     """
     train = _Labelled(train_clouds, train_labels)
     return train.names[train.search(clouds, "clouds").argmin(-1)]
@@ -105,6 +119,15 @@ def class_retention(
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", whose
     Figure 5 shows this for two pairs.
+
+    Examples
+    --------
+    A path of one-point clouds from "a" to "c" that passes through "b":
+
+    >>> train, labels = [[[0.0]], [[5.0]], [[9.0]]], ["a", "b", "c"]
+    >>> path = np.reshape([0.0, 1.0, 5.0, 9.0], (1, 4, 1, 1))
+    >>> class_retention(path, [["a", "c"]], train, labels)
+    ClassRetention(share=0.5, whole_paths=0.0)
     """
     paths, train = as_cloud(paths, "paths"), _Labelled(train_clouds, train_labels)
     if paths.ndim != 4 or len(paths) == 0 or paths.shape[1] < 3:

@@ -22,6 +22,11 @@ class PartScore:
         The mean over the categories, of the means over their shapes.
     accuracy : float
         The share of all points that got their own part.
+
+    Examples
+    --------
+    >>> part_iou([[0, 0, 0, 0, 1]], [[0, 0, 0, 1, 1]])
+    PartScore(instance_iou=0.625, category_iou=0.625, accuracy=0.8)
     """
 
     instance_iou: float
@@ -34,6 +39,8 @@ def part_iou(parts: Any, predicted: Any, categories: Any = None) -> PartScore:
 
     A shape's IoU is the mean over the parts of its category, which are those that any shape of the
     category has in `parts`. A part that the shape lacks, and that is not predicted, counts as 1.
+    A part's IoU is the number of points that both have it and are given it, over the number that
+    do either.
 
     Parameters
     ----------

@@ -26,6 +26,13 @@ class FewLabelScore:
     std : float
         Their mean and standard deviation over the draws.
     draws : tuple of TransferScore
+
+    Examples
+    --------
+    >>> codes, labels = [[0.0], [0.2], [0.4], [9.0], [9.2], [9.4]], [0, 0, 0, 1, 1, 1]
+    >>> score = few_label_transfer(codes, labels, codes, labels, shares=[0.5], C=1)[0.5]
+    >>> score.std, [draw.n_labels for draw in score.draws]
+    (0.0, [3, 3, 3])
     """
 
     mean: float
@@ -69,6 +76,13 @@ def few_label_transfer(
     References
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Table 7.
+
+    Examples
+    --------
+    >>> codes, labels = [[0.0], [0.2], [0.4], [9.0], [9.2], [9.4]], [0, 0, 0, 1, 1, 1]
+    >>> scores = few_label_transfer(codes, labels, codes, labels, shares=[1, 0.5], C=1)
+    >>> {share: score.mean for share, score in scores.items()}
+    {1.0: 1.0, 0.5: 1.0}
     """
     shares = [check_share(share, "shares") for share in np.ravel(shares).tolist()]
     seeds = as_generator(random_state).integers(2**63, size=check_count(n_draws, "n_draws"))
@@ -126,6 +140,16 @@ def noise_transfer(
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data", Table 2 and
     Appendix D.4.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> sizes = np.array([1, 5] * 4)
+    >>> clouds = sizes[:, None, None] * np.random.default_rng(0).normal(size=(8, 50, 3))
+    >>> data = clouds[:6], sizes[:6], clouds[6:], sizes[6:]
+    >>> scores = noise_transfer(lambda x: x.std(1), *data, noise=pcm.datasets.add_noise, C=1)
+    >>> scores[0.05].accuracy
+    1.0
     """
     if levels is None:
         levels = list(encode) if isinstance(encode, Mapping) else (0.01, 0.05, 0.1, 0.2)

@@ -255,11 +255,9 @@ class Run:
         tensors = {}
         if self.team.rank == 0:
             tensors = copied(optimization.tensors())
-            for kind, values in {
-                "curve": self._curves,
-                "settled": optimization.module.settled,
-            }.items():
-                tensors |= {f"{kind}/{k}": torch.from_numpy(np.array(x)) for k, x in values.items()}
+            plain = {f"curve/{name}": np.array(x) for name, x in self._curves.items()}
+            plain |= {f"settled/{k}": np.array(x) for k, x in optimization.module.settled.items()}
+            tensors |= {name: torch.from_numpy(x) for name, x in plain.items()}
         return State(self.seed, self._start, self._done, optimization.scaler.state_dict(), tensors)
 
     def _save(self, state: State | None) -> None:

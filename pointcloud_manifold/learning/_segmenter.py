@@ -72,6 +72,17 @@ class PartSegmenter(BaseEstimator):
     References
     ----------
     Katageri et al., "Metric Learning for 3D Point Clouds Using Optimal Transport", Appendix A.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+    >>> parts = np.where(clouds[..., 2] > 0.5, "top", "leg")
+    >>> quick = {"progress_bar": False, "random_state": 0}
+    >>> encoder = pcm.learning.WassersteinEmbedding(16, n_steps=2, **quick).fit(clouds).encoder_
+    >>> model = PartSegmenter(encoder, n_steps=30, **quick).fit(clouds, parts)
+    >>> model.predict(clouds).shape, model.score(clouds, parts) > 0.7
+    ((8, 20), True)
     """
 
     def __init__(

@@ -42,6 +42,13 @@ class TransferScore:
         How many training codes were used.
     predictions : ndarray of shape (M,)
         The label given to each test code.
+
+    Examples
+    --------
+    >>> codes, labels = [[0.0], [0.2], [0.4], [9.0], [9.2], [9.4]], [0, 0, 0, 1, 1, 1]
+    >>> score = svm_transfer(codes, labels, [[1.0], [2.0], [8.0]], [0, 1, 1], protocol="paper")
+    >>> score.predictions.tolist(), score.class_accuracy
+    ([0, 0, 1], 0.75)
     """
 
     accuracy: float
