@@ -45,6 +45,10 @@ SOUND = {
     "point names": rows("P{i};{x};{y};{z};a wall"),
     "a point named like a comment": "name,x,y,z\n#" + rows("P{i},{x},{y},{z}"),
     "other order": "id,Z,note,Y,X\n" + rows('{i},{z},"a, b",{y},{x}'),
+    "a class named like a summary": rows("{x},{y},{z},mean"),
+    "colours in one cell": rows("{x}\t{y}\t{z}\t255 128 100"),
+    "unbreakable spaces": rows("{x}\xa0{y}\xa0{z}"),
+    "padded with unbreakable spaces": rows("\xa0 {x} \xa0{y} \xa0 {z}"),
     "stray quotes": "x,y,z,note\n" + rows('{x},{y},{z},"wall'),
     "units": "Time [s]\tX (m)\tY (m)\tZ (m)\n" + rows("0.{i}\t{x}\t{y}\t{z}"),
     "units between spaces": "t (s) X (m) Y (m) Z (m)\n" + rows("0.{i} {x} {y} {z}"),
@@ -131,6 +135,10 @@ FAULTY = {
     "got .'Time', 'of', 'scan'.": "Time of scan\n" + rows(),
     "one column each": "x,y,z,x,y,z\n" + rows("{x},{y},{z},{x},{y},{z}"),
     "may give the table's shape": "12 2\n" + rows("{x} {y}") * 3,
+    "line 6, 'Total.*sum up": "id,x,y,z\n" + rows("{n},{x},{y},{z}") + "Total,4.3,5.6,7.8\n\n",
+    "thousands separator, got '6 280,5'": "1,5\t2,5\t6 280,5\n" * 3,
+    "thousands separator, got '7.xa0280,5'": "1,5\t2,5\t7\xa0280,5\n" * 3,
+    "thousands separator, got '8.u202f280.5'": "1.5 2.5 8\u202f280.5\n" * 3,
     "transposed": ("0.5 " * 20 + "\n") * 3,
 }
 

@@ -16,6 +16,7 @@ _NUMBER = re.compile(
 #: What was meant as a number, whether or not it can be read as one.
 NUMBER_LIKE = re.compile(r"[-+\u2212(\[]*[.,]?\d|[-+]?(?:nan|inf)$", re.IGNORECASE)
 INTEGER = re.compile(r"[-+]?\d+")
+_SPACED = re.compile(r"[-+\u2212]?\d{1,3}(?:\s\d{3})+(?:[.,]\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 #: An empty row, or a depth camera's empty pixel under the row number that pandas or R gives it.
 _EMPTY_ROW = re.compile(r'[,;|\s]*|"?\d*"?(?:[,;|\s](?:NA)?){2,}')
@@ -57,10 +58,11 @@ def take_sample(data: bytes) -> Sample:
 
     def attempt(separator: str | None) -> tuple[tuple[int, int], str | None, dict[int, list[str]]]:
         rows = {start: split(line, separator) for start, line in lines.items()}
-        numbers = {start: _count_numbers(row) for start, row in rows.items()}
-        rows = {start: row for start, row in rows.items() if numbers[start] >= 2}
-        filled = sum(bool(field) for row in rows.values() for field in row)
-        return (sum(numbers[start] for start in rows), -filled), separator, rows
+        rows = {start: row for start, row in rows.items() if _count_numbers(row) >= 2}
+        fields = [field for row in rows.values() for field in row if field]
+        # Spaces must not win by cutting a number at its thousands, so its parts count here too.
+        cuts = sum(len(field.split()) - 1 for field in fields if _SPACED.fullmatch(field))
+        return (_count_numbers(fields) + cuts, -len(fields)), separator, rows
 
     present = [s for s in ";\t|," if any(s in line for line in lines.values())]
     _, separator, rows = max(map(attempt, [*present, None]), key=lambda result: result[0])
@@ -132,7 +134,7 @@ def find_decimal(numbers: list[str], separator: str | None) -> str:
 
 
 def _count_numbers(fields: list[str]) -> int:
-    return sum(1 for field in fields if _NUMBER.fullmatch(field))
+    return sum(1 for field in fields if _NUMBER.fullmatch(field) or _SPACED.fullmatch(field))
 
 
 def _may_be_row(fields: list[str], width: int) -> bool:

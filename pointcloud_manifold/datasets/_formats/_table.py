@@ -27,6 +27,7 @@ from pointcloud_manifold.datasets._formats._text import (
 _MANY_ROWS = 10
 #: R quotes the name of a row, and none of its numbers.
 _ROW_NAME = re.compile(rb'\s*"[^"\n]*"[,;\t ]+[^",;\s]')
+_SUMMARY = re.compile(r"(?:grand )?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
 
 
 def read(data: bytes, suffix: str, columns: Columns | None, decimal: str | None) -> np.ndarray:
@@ -70,6 +71,7 @@ def read(data: bytes, suffix: str, columns: Columns | None, decimal: str | None)
     else:
         points = _read_scans(text, layout, head.n_rows)
 
+    _check_summary(data, sample)
     # A header with more names than there are fields has been found to start with the axes.
     is_named = any(find_axes(names)) or (not names and len(head.names) > sample.width)
     if columns is None and not is_named:
@@ -169,6 +171,16 @@ def _check_commas(rows: list[list[str]], sample: Sample) -> None:
             f"in rows such as {','.join(rows[0])[:80]!r} some commas may be decimal marks: "
             "pass columns=(0, 1, 2) if none is, or save the table with another separator"
         )
+
+
+def _check_summary(data: bytes, sample: Sample) -> None:
+    """Refuse a last row that a spreadsheet has labelled as the total of those above it."""
+    text = Text(data, max(0, len(data) - 4096))
+    for start, line in [(text.start, line) for line in text][-1:]:
+        labels = set(filter(_SUMMARY.fullmatch, split(line, sample.separator)))
+        above = {field for begin, row in sample.rows.items() if begin < start for field in row}
+        if labels - above and not is_comment(line):
+            raise Text(data, start).error("it may sum up the other rows: remove or rename it")
 
 
 def _check_other_contents(points: np.ndarray, rows: list[list[str]]) -> None:

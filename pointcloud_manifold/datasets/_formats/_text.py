@@ -21,6 +21,7 @@ from pointcloud_manifold.ops import _threads
 
 _BLOCK_BYTES, _BLOCKS_AHEAD = 2**22, 32
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n?|\n|\Z)")
+_WORD = re.compile(r'(?:"[^"]*"|\S)+', re.ASCII)
 #: What spreadsheets put in a cell that has no value. It starts like a comment, and is none.
 ERROR_CELL = re.compile(r"#(?:N/A|[A-Z/0]+[!?]|#{2,}(?=[,;\t|]))")
 MISSING = re.compile(r"|#?n/?a|null|[-+]?nan(?:\(\w*\))?|-?1\.#(?:qnan|ind)0*", re.IGNORECASE)
@@ -79,6 +80,10 @@ def decode(data: bytes) -> str:
 
 def split(line: str, separator: str | None) -> list[str]:
     """Return a line's fields, without their quotes and padding."""
+    if separator is None and not line.isascii() and len(words := _WORD.findall(line)) > 1:
+        # Beside ordinary spaces, those that do not break may part thousands.
+        line = "\t".join(word for word in words if word.strip())
+        separator = "\t"
     if '"' not in line:
         return [field.strip() for field in line.split(separator)]
     line = line if separator else " ".join(line.split())
