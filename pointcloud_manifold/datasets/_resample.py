@@ -134,11 +134,8 @@ def _each(
     function: Callable[[np.ndarray, str], np.ndarray], value: Any, name: str, n_points: int
 ) -> np.ndarray:
     """Apply `function` to each cloud of an array or of a ragged list, and stack the results."""
-    listed = isinstance(value, list | tuple) or (
-        isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
-    )
-    if listed and len(value) and _is_nested(value[0]):
-        check_result((len(value), n_points))
+    if _is_list(value) and len(shape := _leading_shape(value)) > 2:
+        check_result((*shape[:-2], n_points, shape[-1]))
         parts = [_each(function, x, f"{name}[{i}]", n_points) for i, x in enumerate(value)]
         for index, part in enumerate(parts):
             if part.shape != parts[0].shape:
@@ -157,11 +154,16 @@ def _each(
     return result
 
 
-def _is_nested(item: Any) -> bool:
-    """Whether `item` has two axes or more, and so is a cloud and not a point."""
-    if isinstance(item, list | tuple):
-        return len(item) > 0 and (isinstance(item[0], list | tuple) or np.ndim(item[0]) > 0)
-    return np.ndim(item) > 1
+def _is_list(value: Any) -> bool:
+    is_ragged = isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
+    return is_ragged or isinstance(value, list | tuple)
+
+
+def _leading_shape(value: Any) -> tuple[int, ...]:
+    """Return the shape that nested lists would have if every item were like the first."""
+    if _is_list(value) and len(value):
+        return len(value), *_leading_shape(value[0])
+    return tuple(np.shape(value))
 
 
 def _fill(points: np.ndarray, n_points: int, rng: np.random.Generator, name: str) -> np.ndarray:

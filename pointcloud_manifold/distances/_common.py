@@ -31,7 +31,13 @@ def nearest_gaps(a: Tensor, b: Tensor) -> list[Tensor]:
 def lengths_of(gaps: Tensor) -> Tensor:
     """Return the lengths ``(B, k)`` of `gaps` ``(B, k, D)``, even if their squares overflow."""
     unit = magnitude(gaps)
-    return torch.linalg.vector_norm(gaps / unit, dim=2) * unit[:, 0]
+    return root((gaps / unit).square().sum(2)) * unit[:, 0]
+
+
+def root(squares: Tensor) -> Tensor:
+    """Return square roots, with value and derivatives zero where `squares` is not positive."""
+    vanished = squares <= 0
+    return squares.masked_fill(vanished, 1).sqrt().masked_fill(vanished, 0)
 
 
 def check_power(power: float) -> float:

@@ -22,7 +22,7 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
     over all permutations :math:`\phi`. The paper's formula is :math:`n W_2^2`. The Fisher distance
     between two clouds is at most :math:`W_2 / \sigma`.
 
-    The assignment is exact, and found on the CPU in quadratic memory and about quadratic time.
+    The assignment is exact, and found on the CPU in quadratic memory and mostly quadratic time.
     Clouds of unequal sizes carry equal mass, and are repeated up to their least common multiple.
 
     Parameters

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pointcloud_manifold._validation import RandomState, as_cloud
+from pointcloud_manifold.distances._common import root
 from pointcloud_manifold.distances._directions import directions_for
 from pointcloud_manifold.distances._quantiles import (
     MAX_RESULT_SIZE,
@@ -14,7 +15,6 @@ from pointcloud_manifold.distances._quantiles import (
     check_kept,
     halved_from,
     paired,
-    root,
     wants_gradient,
 )
 from pointcloud_manifold.ops import dispatch
@@ -40,7 +40,8 @@ def pairwise_sliced_wasserstein(
 
     The pairs are products of the clouds' sorted projections in float64, a tile of the matrix at a
     time. Pairs so close that a product would lose their digits are measured again. Without
-    gradient, this takes less than a gigabyte beside the result.
+    gradient, this takes less than a gigabyte beside the clouds and the result. A gradient
+    keeps every tile's sorted projections, at most 2**31 in all.
 
     Parameters
     ----------

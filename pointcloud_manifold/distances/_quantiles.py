@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pointcloud_manifold.distances._common import root
 from pointcloud_manifold.ops.nearest import magnitude
 from pointcloud_manifold.ops.slicing import block_size, sorted_projections
 
@@ -55,12 +56,6 @@ def paired(a: Tensor, b: Tensor, directions: Tensor) -> Tensor:
 def halved_from(centre: Tensor, clouds: Tensor) -> Tensor:
     """Return ``(clouds - centre) / 2``, which cannot overflow."""
     return torch.add(centre / -2, clouds, alpha=0.5)
-
-
-def root(squares: Tensor) -> Tensor:
-    """Return square roots, with value and derivatives zero where `squares` is not positive."""
-    vanished = squares <= 0
-    return squares.masked_fill(vanished, 1).sqrt().masked_fill(vanished, 0)
 
 
 def check_kept(n_clouds: int, width: int) -> None:

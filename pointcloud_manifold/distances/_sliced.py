@@ -43,7 +43,8 @@ def sliced_wasserstein(
     -------
     Tensor, shape (...)
         In units of length, with the inputs' device and wider dtype. Derivatives are exact away
-        from ties, and zero where the distance is.
+        from ties, and zero where the distance is. They keep all ``L (n + m)`` projections of each
+        pair, at most 2**31 in all; without gradient, memory is linear in ``n + m``.
 
     References
     ----------

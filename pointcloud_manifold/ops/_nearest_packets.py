@@ -41,7 +41,7 @@ from pointcloud_manifold.ops._simd import (
 from pointcloud_manifold.ops._threads import parallel_for
 
 #: Differences of coordinates that one call of the kernel may take if no box is passed over.
-_WORST_CASE = 2**32
+_WORST_CASE = 2**31
 
 
 def search(queries: Trees, targets: Trees) -> NDArray:
