@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import pathlib
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
@@ -25,12 +26,19 @@ def as_real(value: Any, name: str) -> Tensor:
     Half precision becomes float32; integers and Python numbers become float64.
     """
     if not isinstance(value, Tensor):
+        if np.ma.isMaskedArray(value) and value.mask.any():
+            raise ValueError(f"{name} has masked entries: leave out those points, or fill them")
         try:
             array = np.asarray(value)
+            if array.dtype == np.longdouble:
+                array = array.astype(np.float64)
             # torch takes neither read-only arrays, negative strides nor a foreign byte order.
             value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
+    elif value.layout != torch.strided or value.is_meta or value.is_nested:
+        kind = "meta" if value.is_meta else "nested" if value.is_nested else value.layout
+        raise ValueError(f"{name} must be a dense tensor that holds numbers, got a {kind} one")
     if value.is_complex():
         raise ValueError(f"{name} must be real, got {value.dtype}")
     if value.dtype not in (torch.float32, torch.float64):
@@ -135,6 +143,20 @@ def check_choice(value: Any, name: str, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value
+
+
+def check_flag(value: Any, name: str) -> bool:
+    """Return `value` as a Python bool, if it is a bool, 0 or 1."""
+    if not isinstance(value, np.bool_ | numbers.Integral) or value not in (0, 1):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def as_path(value: Any, name: str) -> pathlib.Path:
+    """Return `value` as a path, with ``~`` expanded."""
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"{name} must be a string or a path, got {value!r}")
+    return pathlib.Path(value).expanduser()
 
 
 def as_generator(random_state: RandomState) -> np.random.Generator:

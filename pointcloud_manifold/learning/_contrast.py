@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pointcloud_manifold._validation import check_choice, check_count
+from pointcloud_manifold._validation import check_choice, check_count, check_flag
 from pointcloud_manifold.learning._data_set import as_data_set
 from pointcloud_manifold.learning._labelled import as_labels
 from pointcloud_manifold.learning._loss import reconstruction_loss
@@ -69,8 +69,7 @@ def known_classes(
     supervised: Any, y: Any, count: int, held: Any, held_labels: Any
 ) -> dict[str, Tensor | None]:
     """Return the classes that the loss uses, as indices."""
-    if supervised not in (True, False):
-        raise ValueError(f"supervised must be True or False, got {supervised!r}")
+    check_flag(supervised, "supervised")
     known: dict[str, Tensor | None] = {"y": None, "validation_labels": None}
     needed = {"y": (y, count)} if supervised else {}
     if supervised and held is not None:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from pointcloud_manifold._validation import (
+    as_path,
     check_choice,
     check_count,
     check_not_negative,
     check_positive,
 )
-from pointcloud_manifold.learning._tensor_file import as_path
 from pointcloud_manifold.nn import Augmentation
 
 DEFAULT_STEPS = 3000

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import pathlib
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._atomic import replacing
-from pointcloud_manifold._validation import PathLike
+from pointcloud_manifold._validation import PathLike, as_path
 
 _KEY = "pointcloud_manifold"
 
@@ -78,13 +77,6 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
         if tensors[name].numel():
             value = zlib.crc32(tensors[name].view(-1).view(torch.uint8).numpy().data, value)
     return value
-
-
-def as_path(value: Any, name: str) -> pathlib.Path:
-    """Return `value` as a path."""
-    if not isinstance(value, str | os.PathLike):
-        raise ValueError(f"{name} must be a string or a path, got {value!r}")
-    return pathlib.Path(value).expanduser()
 
 
 def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from pointcloud_manifold._validation import (
     as_real,
     check_cloud_shape,
     check_count,
+    check_flag,
     check_not_negative,
     check_positive,
 )
@@ -54,8 +55,7 @@ class Augmentation(nn.Module):
         self.up_axis = check_count(up_axis, "up_axis", minimum=0)
         if self.up_axis > 2:
             raise ValueError(f"up_axis must be 0, 1 or 2, got {up_axis!r}")
-        if rotate not in (True, False):
-            raise ValueError(f"rotate must be True or False, got {rotate!r}")
+        check_flag(rotate, "rotate")
         self.rotate = bool(rotate)
         if not isinstance(scale, Sequence) or len(scale) != 2:
             raise ValueError(f"scale must be a pair (smallest, largest), got {scale!r}")

@@ -11,6 +11,8 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._validation import check_flag
+
 #: Whether CUDA tensors take the Triton kernels outside of `use_triton`, if Triton is installed.
 TRITON_BY_DEFAULT = False
 _TRITON_DEVICE = "cuda"
@@ -51,9 +53,18 @@ def use_triton(enabled: bool = True) -> Iterator[None]:
     ------
     ImportError
         If `enabled` is true and Triton is not installed.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import pointcloud_manifold as pcm
+    >>> device = "cuda" if torch.cuda.is_available() else "cpu"
+    >>> a, b = torch.zeros(1, 3, device=device), torch.ones(1, 3, device=device)
+    >>> with pcm.use_triton(False):
+    ...     float(pcm.distances.chamfer(a, b))
+    6.0
     """
-    if not isinstance(enabled, bool):
-        raise ValueError(f"enabled must be True or False, got {enabled!r}")
+    enabled = check_flag(enabled, "enabled")
     if enabled and not _has_triton():
         raise ImportError("use_triton needs the package triton: pip install triton")
     token = _wants_triton.set(enabled)
