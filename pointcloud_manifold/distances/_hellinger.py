@@ -89,24 +89,12 @@ def hellinger(
 # Below, `both` (B, n + m, D) holds the two clouds of each pair, at unit bandwidth.
 
 
-def _masses(both: Tensor, n_first: int) -> Tensor:
-    """Return each point's mass ``(n + m, 2)`` in the first density and in the second."""
-    masses = both.new_zeros((both.shape[1], 2))
-    masses[:n_first, 0], masses[n_first:, 1] = 1 / n_first, 1 / (len(masses) - n_first)
-    return masses
-
-
-def _squared_gap(p: Tensor, q: Tensor) -> Tensor:
-    return ((p + lattice.FLOOR).sqrt() - (q + lattice.FLOOR).sqrt()).square()
-
-
 def _on_lattice(n_first: int, rtol: float, both: Tensor) -> Tensor:
     """Return H^2, integrating each pair again until its lattice suits its value.
 
     Cutting a mass e off the kernels changes H by up to sqrt(e), so small values need a wide window.
     Values far below what the points' moves could give need a fine spacing, as in the metric.
     """
-    masses = _masses(both, n_first)
     # Lone points that move by d have H^2 = d^2 / 8, and a Chamfer distance of 2 d^2.
     moves = (chamfer(both.detach()[:, :n_first], both.detach()[:, n_first:]) / 16).clamp(max=1)
     result = both.new_zeros(len(both))
@@ -115,9 +103,7 @@ def _on_lattice(n_first: int, rtol: float, both: Tensor) -> Tensor:
         decades = min(pending)
         rows = torch.tensor(pending.pop(decades), device=both.device)
         grid = grid_for(rtol * 10 ** (1 - decades[1] / 2), rtol**2 / 10 ** decades[0])
-        sums, owner = lattice.kernel_sums(both[rows], masses, grid)
-        shares = _squared_gap(*sums.unbind(1)).sum(1) * (grid.weight(1, both.shape[2]) / 2)
-        values = shares.new_zeros(len(rows)).index_add(0, owner, shares)
+        values = lattice.squared_hellinger(both[rows], n_first, grid)
         result = result.index_copy(0, rows, values)
         for row, value, move in torch.stack([rows, values.detach(), moves[rows]], 1).tolist():
             needed = _decades(value, move, decades)
@@ -140,7 +126,7 @@ def _decades(value: float, move: float, so_far: tuple[int, int]) -> tuple[int, i
 def _at_nodes(n_first: int, rule: NodeRule, both: Tensor) -> Tensor:
     """Return H^2 as the mean of ``(sqrt p - sqrt q)^2 / (p + q)`` under ``(p + q) / 2``."""
     n_clouds, n_points, dim = both.shape
-    masses = _masses(both, n_first)
+    masses = lattice.masses(both, n_first)
     columns = masses.T.repeat(1, n_clouds)
     shares = rule.total(_block, both, columns, ("target", ()), both.dtype, dim)
     return shares.view(n_clouds, n_points) @ masses.sum(1) * (n_points / 2)
@@ -150,4 +136,4 @@ def _block(
     offsets: Tensor, weights: Tensor, shares: Tensor, steps: Tensor, masses: Tensor
 ) -> tuple[Tensor]:
     p, q = (shares @ masses.permute(1, 2, 0)).unbind(-1)
-    return ((_squared_gap(p, q) / (p + q)) @ weights,)
+    return ((lattice.squared_gap(p, q) / (p + q)) @ weights,)

@@ -18,6 +18,8 @@ from pointcloud_manifold.ops import dispatch
 #: The most entries, over a whole batch, of a dense matrix: 4 GiB in float64.
 MAX_MATRIX_ENTRIES = 2**29
 _DIRECTION_ENTRIES = 2**21
+#: Up to this many entries, products with unit vectors are quicker than a search for pairs.
+_TINY_ENTRIES = 600
 
 
 def check_matrix_size(n_matrices: int, size: int) -> None:
@@ -70,6 +72,8 @@ class FisherForm:
         """Return the form on one lattice for all directions, at least as tight as `rtol`.
 
         It is exactly bilinear, and smooth in the cloud, as linear solves and derivatives need.
+        From 128 points in 3-D the cloud alone decides whether the lattice is coarse, and on that
+        one the motions of only a few points can err by several times `rtol`.
         """
         form = copy.copy(self)
         if isinstance(self._rule, LatticeRule):
@@ -108,7 +112,8 @@ class FisherForm:
         check_matrix_size(n_clouds, size)
         if n_clouds == 0:
             return cloud.reshape(0, size, size)
-        if type(self._rule) is LatticeRule:
+        tiny = dim < 3 and n_clouds * size**2 <= _TINY_ENTRIES
+        if type(self._rule) is LatticeRule and not tiny:
             with dispatch.no_autocast():
                 placed = place(cloud, self.frame)
                 return self._rule.matrix(placed, self.frame.to(placed), cloud.dtype)

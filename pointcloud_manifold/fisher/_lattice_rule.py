@@ -123,8 +123,7 @@ class LatticeRule:
                 values = result.index_copy(0, torch.as_tensor(rows, device=cloud.device), values)
             result = values
             for index in ((needed > level) | (cancelled != cancels)).nonzero()[0]:
-                # Where the level was too low, the integrand that was seen is mostly error.
-                key = (int(needed[index]), cancels) if needed[index] > level else (level, False)
+                key = max(level, int(needed[index])), bool(cancelled[index])
                 pending[key] = np.union1d(pending.get(key, rows[:0]), rows[index])
         return result
 
@@ -152,7 +151,9 @@ class LatticeRule:
             needed = (squares[..., None] < bounds[..., None] * _SHARES).sum(2).max(1)
         if cancels:
             small = table[:, : m + 1] < _MIN_VOLUME / spacing**3
-            few = (small[:, 1:] & (norms > 0)).any(1) if self.refine else small[:, 0]
+            few = small[:, 0]
+            if self.refine:  # Where the level was too low, a direction's integrand is mostly error.
+                few = np.where(needed > level, few, (small[:, 1:] & (norms > 0)).any(1))
             cancelled = ~(few | _keep_step(table[:, m + 1 :], n_points))
         return values, needed, cancelled
 

@@ -1,4 +1,4 @@
-"""Elementary functions of the float64 vectors of `_simd`, for which LLVM has no vector code."""
+"""Elementary functions of the vectors of `_simd`."""
 
 import math
 from typing import Any
@@ -50,7 +50,7 @@ def at_least(vector: Any, least: float) -> Any:
 
 @inline
 def exp(vector: Any) -> Any:
-    """Return the exponential of each lane, to 1e-13, for lanes that do not overflow."""
+    """Return the exponential of each float64 lane, to 1e-13, for lanes that do not overflow."""
     vector = at_least(vector, _LEAST_EXPONENT)
     rounded = vector * (1 / math.log(2)) + _ROUNDER
     rest = vector - (rounded - _ROUNDER) * math.log(2)

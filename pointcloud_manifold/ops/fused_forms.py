@@ -22,7 +22,8 @@ class FusedForm:
     #: if it is None, the gradients are not needed.
     kernel: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, ...]]
     gram_definition: Callable[[Tensor, Tensor], Tensor]
-    apply_definition: Callable[[Tensor, Tensor], Tensor]
+    #: None if the form has no `apply`.
+    apply_definition: Callable[[Tensor, Tensor], Tensor] | None
 
     def gram(self, clouds: Tensor, vectors: Tensor) -> tuple[Tensor, ...]:
         """Return the inner products ``(B, m, m)``, and the kernel's remarks."""

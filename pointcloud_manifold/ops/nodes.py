@@ -219,8 +219,8 @@ def _visit(
 
 
 @jit(error_model="numpy", no_cfunc_wrapper=True)
-def _run(nodes: Any, inputs: Any, block: Any, parts: Any, begin: int, end: int) -> NDArray:
-    """Visit a block's anchors from `begin` to `end`. Returning the workspace keeps it alive."""
+def _run(nodes: Any, inputs: Any, block: Any, parts: Any, begin: int, end: int) -> int:
+    """Visit a block's anchors from `begin` to `end`."""
     _, m, dim = inputs[2].shape
     size = -(-block[1].shape[1] // _WIDE) * (m + 1) * (dim + 1) * _WIDE
     memory = np.empty(3 * size + 2 * m + LANES)
@@ -232,7 +232,7 @@ def _run(nodes: Any, inputs: Any, block: Any, parts: Any, begin: int, end: int) 
             _visit(nodes, inputs, block, parts, work, g, 1, 3)
         else:
             _visit(nodes, inputs, block, parts, work, g, m, dim)
-    return memory
+    return len(memory)  # This last use keeps `memory` alive until here.
 
 
 @jit(no_cfunc_wrapper=True)

@@ -25,6 +25,8 @@ _DEVICE_BLOCK_ELEMENTS = 2**24
 #: Targets searched at once, and the sources kept of each; those with more are searched again.
 _WINDOW = 2**14
 _FIRST_WIDTH = 128
+#: Fewer targets are searched at once if they may have more pairs than this: Ctrl-C has to wait.
+_SEARCHED_PAIRS = 2**26
 #: Up to this many pairs are remembered between passes; more are searched for again.
 _MAX_REMEMBERED = 2**23
 
@@ -72,6 +74,7 @@ class Pairs:
         self._per_cloud = targets.shape[1]
         self._targets_are_sources = targets is sources
         self._reach = reach
+        self._first_window = min(_WINDOW, 1 + _SEARCHED_PAIRS // sources.shape[1])
         self._first_width = min(_FIRST_WIDTH, sources.shape[1])
         on_cpu = sources.device.type == "cpu"
         self._budget = _CPU_BLOCK_ELEMENTS if on_cpu else _DEVICE_BLOCK_ELEMENTS
@@ -82,13 +85,15 @@ class Pairs:
         if self._remembered is not None:
             yield from self._remembered
             return
-        blocks, size = [], 0
-        for start in range(0, len(self._targets), _WINDOW):
-            for block in self._find(start, min(start + _WINDOW, len(self._targets))):
+        blocks, size, stop, window = [], 0, 0, self._first_window
+        while stop < len(self._targets):
+            start, stop, before = stop, min(stop + window, len(self._targets)), size
+            for block in self._find(start, stop):
                 size += block.sources.numel()
                 if size <= _MAX_REMEMBERED:
                     blocks.append(block)
                 yield block
+            window = min(_WINDOW, 1 + _SEARCHED_PAIRS * (stop - start) // (size - before))
         if size <= _MAX_REMEMBERED:
             self._remembered = blocks
 

@@ -45,7 +45,7 @@ FUNCTIONS = {
     "squared_norm": lambda v, *rest: fisher.squared_norm(v[:, 0], *rest),
     "inner_product": lambda v, *rest: fisher.inner_product(v[:, 0], v[:, 1], *rest),
     "gram_matrix": lambda v, *rest: fisher.gram_matrix(v, *rest),
-    "many": lambda v, *rest: fisher.gram_matrix(v.repeat(1, 3, 1, 1).cumsum(1), *rest),
+    "many": lambda v, *rest: fisher.gram_matrix(v.repeat(1, 6, 1, 1).cumsum(1), *rest),
     "product": lambda v, *rest: fisher.metric_vector_product(v[:, 0], *rest),
     "matrix": lambda v, *rest: fisher.metric_matrix(*rest) * v.sum(),
 }
@@ -212,3 +212,28 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 def test_memory_is_small_whatever_the_extent():
     kibibytes = int(subprocess.check_output([sys.executable, "-c", MEMORY]))
     assert kibibytes < 1.5 * 2**20
+
+
+def test_the_torch_path_waits_for_its_device_eight_times(use_torch_path):
+    waits = []
+
+    class Count(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            names = {
+                "__bool__",
+                "__float__",
+                "__int__",
+                "item",
+                "tolist",
+                "unique",
+                "nonzero",
+                "cpu",
+            }
+            waits.append(function.__name__ in names)
+            return function(*args, **kwargs or {})
+
+    use_torch_path()
+    cloud = torch.tensor(even_sphere(200), requires_grad=True)
+    with Count():
+        fisher.squared_norm(cloud, cloud, 0.1).backward()
+    assert sum(waits) <= 8 + 1  # The bandwidth is checked on the host.

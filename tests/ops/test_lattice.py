@@ -77,7 +77,7 @@ def test_long_jobs_give_the_same_in_steps(max_points, monkeypatch):
     torch.testing.assert_close(in_steps, whole)
 
 
-@pytest.mark.parametrize("m", [1, 9])
+@pytest.mark.parametrize("m", [1, 16])
 def test_the_nodes_that_lone_points_fill(m, path):
     cloud, grid = 50 * torch.eye(3, dtype=torch.float64)[None], lattice.Grid(0.5, 24)
     vectors = torch.nn.functional.normalize(randn(1, m, 3, 3), dim=3)
@@ -97,3 +97,16 @@ def test_the_matrix_and_its_gradient_are_those_of_apply(dim, scale, max_kept, mo
     torch.testing.assert_close(ours, theirs)
     gradients = (torch.autograd.grad(x.square().sum(), clouds) for x in (ours, theirs))
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize(("dim", "extent"), [(1, 9000), (2, 400), (3, 80)])
+@pytest.mark.parametrize("max_points", [0, 100])
+def test_fused_hellinger_is_its_definition(dim, extent, max_points, monkeypatch, use_torch_path):
+    monkeypatch.setattr(_fused, "_MAX_POINTS", max_points)
+    first = extent * randn(2, 20, dim)
+    both, found = torch.cat([first, first[:, 5:] + randn(2, 15, dim, seed=1)], 1), []
+    for _ in range(2):
+        value = lattice.squared_hellinger(both.requires_grad_(), 20, lattice.Grid(0.9, 11))
+        found.append((value, *torch.autograd.grad(value.square().sum(), both)))
+        use_torch_path()
+    torch.testing.assert_close(*found)

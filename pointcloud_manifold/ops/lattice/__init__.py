@@ -2,8 +2,18 @@
 
 from pointcloud_manifold.ops.lattice._cover import cover
 from pointcloud_manifold.ops.lattice._forms import Integral, apply, gram
-from pointcloud_manifold.ops.lattice._grid import FLOOR, Grid
+from pointcloud_manifold.ops.lattice._grid import Grid
 from pointcloud_manifold.ops.lattice._matrix import matrix
-from pointcloud_manifold.ops.lattice._sums import kernel_sums
+from pointcloud_manifold.ops.lattice._overlap import masses, squared_gap, squared_hellinger
 
-__all__ = ["FLOOR", "Grid", "Integral", "apply", "cover", "gram", "kernel_sums", "matrix"]
+__all__ = [
+    "Grid",
+    "Integral",
+    "apply",
+    "cover",
+    "gram",
+    "masses",
+    "matrix",
+    "squared_gap",
+    "squared_hellinger",
+]

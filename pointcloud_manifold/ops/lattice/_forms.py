@@ -20,6 +20,8 @@ from pointcloud_manifold.ops.lattice._transfer import gather, spread
 
 #: Directions for one pass over the lattice. More are taken in turn, which bounds the memory.
 _MAX_DIRECTIONS = 7
+#: The fused kernel holds few tiles at a time, and takes a Gram matrix of this many in one pass.
+_MAX_FUSED_GRAM = 15
 
 
 class Integral(NamedTuple):
@@ -33,11 +35,12 @@ class Integral(NamedTuple):
 
 def gram(clouds: Tensor, vectors: Tensor, grid: Grid) -> Integral:
     """Return the ``(B, m, m)`` inner products of the directions, at unit bandwidth."""
-    if vectors.shape[1] > _MAX_DIRECTIONS:
+    fused = dispatch.uses_numba(clouds)
+    if vectors.shape[1] > (_MAX_FUSED_GRAM if fused else _MAX_DIRECTIONS):
         images, nodes = apply(clouds, vectors, grid)
         products = vectors.flatten(2) @ images.flatten(2).mT
         return Integral((products + products.mT) / 2, nodes)
-    if dispatch.uses_numba(clouds):
+    if fused:
         sums, nodes = _fused(grid).gram(clouds, vectors)
     else:
         sums, nodes = _measured(_gram, clouds, vectors, Tiles.under(clouds, grid, vectors.dtype))
@@ -83,12 +86,8 @@ def _measured(
         integrands = torch.cat([p, q * ratios], 1)
         # Norms in the widest float neither overflow nor vanish for directions of any size.
         norms = torch.linalg.vector_norm(integrands, dim=2, dtype=clouds.dtype)
-        sums, squares = (_by_cloud(x, tiles) for x in (integrands.sum(2).to(norms), norms**2))
+        sums, squares = (tiles.by_cloud(x) for x in (integrands.sum(2).to(norms), norms**2))
     return form(clouds, tiles, q, ratios), sums**2 / squares
-
-
-def _by_cloud(values: Tensor, tiles: Tiles) -> Tensor:
-    return values.new_zeros((tiles.n_clouds, *values.shape[1:])).index_add(0, tiles.owner, values)
 
 
 # In a flat cube of order one, the first derivatives along the three axes are entries 4, 2 and 1.
@@ -110,7 +109,7 @@ def _fields(clouds: Tensor, vectors: Tensor, tiles: Tiles) -> tuple[Tensor, Tens
 
 
 def _gram(clouds: Tensor, tiles: Tiles, q: Tensor, ratios: Tensor) -> Tensor:
-    total = _by_cloud((ratios @ q.mT).to(clouds.dtype), tiles)
+    total = tiles.by_cloud((ratios @ q.mT).to(clouds.dtype))
     return ((total + total.mT) / 2).to(q.dtype)
 
 

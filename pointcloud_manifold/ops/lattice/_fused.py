@@ -45,7 +45,11 @@ def _whole_clouds(n_clouds: int, n_points: int) -> Jobs:
 def _blocks(clouds: Tensor, grid: Grid) -> Jobs:
     _, n_points, dim = clouds.shape
     side = _BLOCK[dim]
-    first = grid.locate(clouds.flatten(0, 1))[0]
+    first = grid.locate(clouds)[0]
+    # A point is visited once for each block that it reaches, so one is centred on the cloud.
+    centres = first[:, :: 1 + n_points // 64].median(1).values + grid.window // 2
+    corners = centres // TILE - side // 2
+    first = (first - TILE * corners[:, None]).flatten(0, 1)
     blocks, last = first // (side * TILE), (first + grid.window - 1) // (side * TILE)
     points = torch.arange(len(first))
     for axis in range(dim):
@@ -56,12 +60,18 @@ def _blocks(clouds: Tensor, grid: Grid) -> Jobs:
     keys, labels = label_rows(torch.column_stack([points // n_points, blocks]))
     bounds = np.concatenate([[0], labels.bincount().cumsum(0).numpy()])
     entries = (points % n_points)[labels.argsort(stable=True)].numpy()
-    lows = np.pad(keys[:, 1:].numpy() * side, ((0, 0), (3 - dim, 0)))
+    lows = np.pad((keys[:, 1:] * side + corners[keys[:, 0]]).numpy(), ((0, 0), (3 - dim, 0)))
     return Jobs(keys[:, 0].numpy().copy(), bounds, bounds[:-1], entries, lows, lows + side)
 
 
 def _run(
-    jobs: Jobs, clouds: Tensor, vectors: Tensor, mix: Tensor | None, grid: Grid, max_bytes: int
+    jobs: Jobs,
+    clouds: Tensor,
+    vectors: Tensor,
+    mix: Tensor | None,
+    grid: Grid,
+    split: int,
+    max_bytes: int,
 ) -> tuple[NDArray, ...]:
     points, fields = clouds.contiguous().numpy(), vectors.contiguous().numpy()
     n_clouds, m, n_points, dim = fields.shape
@@ -79,7 +89,18 @@ def _run(
     )
     shape = (grid.windows(dim), grid.spans(dim))
     table = window_table(grid, dim, fields.dtype)
-    args = (points, fields, weights, pull, grid.spacing, shape, table, tuple(jobs), max_bytes)
+    args = (
+        points,
+        fields,
+        weights,
+        pull,
+        split,
+        grid.spacing,
+        shape,
+        table,
+        tuple(jobs),
+        max_bytes,
+    )
     run, empty = functools.partial(run_jobs, *args, outputs), np.empty(0, fields.dtype)
     per_visit = (m // 2 + 1) * (4e-8 + 2e-10 * math.prod(shape[0]))
     if n_points * per_visit > MAX_SECONDS:
@@ -89,19 +110,18 @@ def _run(
     return outputs
 
 
-def _run_long_jobs(
-    run: Callable[..., NDArray], seconds: NDArray, pull: bool, empty: NDArray
-) -> None:
+def _run_long_jobs(run: Callable[..., int], seconds: NDArray, pull: bool, empty: NDArray) -> None:
     """Run the jobs that take many `seconds` to spread in steps, between which Ctrl-C is heard."""
 
     def take(stage: tuple[int, int, int], group: list, memories: list, i: int, j: int) -> None:
         for k in range(i, j):
-            memories[k] = run(group[k], group[k] + 1, stage, memories[k])
+            run(group[k], group[k] + 1, stage, memories[k])
 
     jobs, size = np.flatnonzero(seconds > MAX_SECONDS).tolist(), torch.get_num_threads()
     for first in range(0, len(jobs), size):
         group = jobs[first : first + size]
-        n_steps, memories = math.ceil(seconds[group].max() / MAX_SECONDS), [empty] * len(group)
+        n_steps = math.ceil(seconds[group].max() / MAX_SECONDS)
+        memories = [np.zeros(run(x, x + 1, (0, 0, n_steps), empty), empty.dtype) for x in group]
         for step in range(n_steps * (1 + pull)):
             task = functools.partial(take, (step, step + 1, n_steps), group, memories)
             parallel_for(task, len(group), seconds[group].sum() / n_steps)
@@ -109,11 +129,11 @@ def _run_long_jobs(
 
 @dispatch.uncompiled
 def fused_pass(
-    clouds: Tensor, vectors: Tensor, mix: Tensor | None, grid: Grid
+    clouds: Tensor, vectors: Tensor, mix: Tensor | None, grid: Grid, split: int = 0
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Be the `FusedForm.kernel` of the node sums ``G_ab = sum q_a q_b / p``, for float64 `clouds`.
 
-    Its one remark is `Integral.nodes`.
+    Its one remark is `Integral.nodes`. For `split`, see `_fused_kernel`.
     """
     clouds, vectors = clouds.detach(), vectors.detach()
     mix = None if mix is None else mix.detach()
@@ -121,10 +141,10 @@ def fused_pass(
     done = None
     if n_points <= _MAX_POINTS:
         jobs = _whole_clouds(n_clouds, n_points)
-        done, *outputs = _run(jobs, clouds, vectors, mix, grid, _MAX_BYTES)
+        done, *outputs = _run(jobs, clouds, vectors, mix, grid, split, _MAX_BYTES)
     if done is None or not done.all():
         jobs = _blocks(clouds, grid)
-        _, *outputs = _run(jobs, clouds, vectors, mix, grid, _UNBOUNDED)
+        _, *outputs = _run(jobs, clouds, vectors, mix, grid, split, _UNBOUNDED)
         outputs[:2] = (_add_up(x, 0, jobs.owners, n_clouds) for x in outputs[:2])
         if mix is not None:
             rows = np.repeat(jobs.owners, np.diff(jobs.bounds)) * n_points + jobs.entries

@@ -1,6 +1,8 @@
 """Numba: spread, integrate and gather one block of lattice while it is in the cache.
 
 Channel 0 holds the kernel sum ``p``, and channel ``a + 1`` the sum ``q_a`` of direction ``a``.
+Given a `split`, there is one direction, which is zero, and the two channels hold the means of the
+kernels before that row and from it on. What is integrated then is their roots' squared difference.
 """
 
 import math
@@ -20,6 +22,7 @@ from pointcloud_manifold.ops._simd import (
     store,
     sums,
 )
+from pointcloud_manifold.ops._simd_math import inline, sqrt
 from pointcloud_manifold.ops.lattice._grid import FLOOR, PHASE, TILE
 from pointcloud_manifold.ops.lattice._stencil import (
     CUBE_SIZE,
@@ -27,7 +30,6 @@ from pointcloud_manifold.ops.lattice._stencil import (
     WIDE,
     at,
     gather_point,
-    inline,
     kernel,
     pair,
     set_weights,
@@ -41,12 +43,17 @@ _SMALL = 1e-12
 
 
 @inline
-def _number_tiles(first: Any, slots: Any, low: Any, box: Any, spans: Any, tile_size: int) -> int:
+def _number_tiles(first: Any, slots: Any, low: Any, box: Any, shape: Any, tile_size: int) -> int:
     """Give each touched tile of `box` a place in the field; all others share place 0."""
     directory = np.zeros(box[0] * box[1] * box[2], np.int64)
-    n_tiles = 1
+    (windows, spans), n_tiles = shape, 1
     for entry in range(len(first)):
         slot = 0
+        ends = (
+            min(box[0], ((first[entry, 0] + windows[0] + 7) >> 3) - low[0]),
+            min(box[1], ((first[entry, 1] + windows[1] + 7) >> 3) - low[1]),
+            min(box[2], ((first[entry, 2] + windows[2] + 7) >> 3) - low[2]),
+        )
         for di in range(spans[0]):
             i = (first[entry, 0] >> 3) - low[0] + di
             for dj in range(spans[1]):
@@ -54,7 +61,7 @@ def _number_tiles(first: Any, slots: Any, low: Any, box: Any, spans: Any, tile_s
                 for dk in range(spans[2]):
                     k = (first[entry, 2] >> 3) - low[2] + dk
                     place = 0
-                    if 0 <= i < box[0] and 0 <= j < box[1] and 0 <= k < box[2]:
+                    if 0 <= i < ends[0] and 0 <= j < ends[1] and 0 <= k < ends[2]:
                         key = np.uint64((i * box[1] + j) * box[2] + k)
                         if directory[key] == 0:
                             directory[key] = n_tiles * tile_size
@@ -134,23 +141,41 @@ def _integrate_tile(
 
 
 @inline
+def _compare_tile(tile: Any, n_rows: int, gram: Any, weight: float) -> None:
+    """Add the tile's ``(sqrt p - sqrt q)^2`` to `gram`, and leave `weight` times its derivative."""
+    total = full(load_narrow(tile, 0), 0.0)
+    for row in range(0, n_rows * WIDE, WIDE):
+        p, q = sqrt(load_narrow(tile, row) + FLOOR), sqrt(load_narrow(tile, row + LANES) + FLOOR)
+        total += (p - q) * (p - q)
+        factor = (p - q) * weight / (p * q)
+        store(tile, row, factor * q)
+        store(tile, row + LANES, factor * p * -1.0)
+    gram[0, 0] += sums(total)[0]
+
+
+@inline
 def _scales(vectors: NDArray, points: NDArray) -> NDArray:
     """Return the factors that bring each direction's integrand near one, to be squared."""
     scales = np.empty(len(vectors))
     for a in range(len(vectors)):
-        largest = 1e-18
+        total, field, dim = 1e-36, address(vectors[a]), vectors.shape[2]
         for point in points:
-            for axis in range(vectors.shape[2]):
-                largest = max(largest, abs(vectors[a, point, axis]))
-        scales[a] = 1 / (largest * largest)
+            square = 0.0
+            for index in range(point * dim, (point + 1) * dim):
+                square += np.float64(field[index]) ** 2
+            total += square
+        scales[a] = 1 / total
     return scales
 
 
 @inline
-def _set_pair(cube: Any, vectors: Any, point: int, plane: int) -> None:
+def _set_pair(cube: Any, vectors: Any, point: int, plane: int, split: int) -> None:
     """Write the coefficients of a point's channels ``2 plane`` and ``2 plane + 1``."""
-    m, _, dim = vectors.shape
-    store(cube, 0, pair(cube, 1.0 if plane == 0 else 0.0, 0.0))
+    m, n_points, dim = vectors.shape
+    low, high = 1.0 if plane == 0 else 0.0, 0.0
+    if split:
+        low, high = (1 / split, 0.0) if point < split else (0.0, 1 / (n_points - split))
+    store(cube, 0, pair(cube, low, high))
     for axis in range(3):
         column = axis + dim - 3
         low = vectors[2 * plane - 1, point, column] if column >= 0 and plane > 0 else 0.0
@@ -185,13 +210,13 @@ def _visit(
     placed: Any,
     shape: Any,
     table: NDArray,
-    points: NDArray,
-    vectors: NDArray,
+    sources: Any,
+    split: int,
     outputs: Any,
     gathering: bool,
 ) -> None:
     """Spread all of a job's points, or gather them all."""
-    first, offset, slots, order = placed
+    (first, offset, slots, order), (points, vectors) = placed, sources
     weights = stack(field, WEIGHTS_SIZE)
     cube, moments = stack(field, CUBE_SIZE), stack(field, CUBE_SIZE)
     plane_size = TILE ** (vectors.shape[2] - 1) * WIDE
@@ -204,10 +229,10 @@ def _visit(
             channels = advance(field, plane * plane_size)
             if gathering:
                 gather_point(channels, under, start, shape, weights, moments, 2)
-                _set_pair(cube, vectors, points[entry], plane)
+                _set_pair(cube, vectors, points[entry], plane, split)
                 _add_gradients(cube, moments, plane, entry, outputs[0], outputs[1])
             else:
-                _set_pair(cube, vectors, points[entry], plane)
+                _set_pair(cube, vectors, points[entry], plane, split)
                 spread_point(channels, under, start, shape, weights, cube, 1)
 
 
@@ -217,6 +242,7 @@ def run_jobs(
     vectors: NDArray,
     mix: NDArray,
     pull: bool,
+    split: int,
     spacing: float,
     shape: Any,
     table: NDArray,
@@ -226,15 +252,17 @@ def run_jobs(
     begin: int,
     end: int,
     stage: tuple[int, int, int],
-    memory: NDArray,
-) -> NDArray:
+    kept: NDArray,
+) -> int:
     """Run the jobs `begin` to `end` of a `Jobs`, and mark those that fit in `max_bytes` as done.
 
     The outputs are, for each job, a Gram matrix and the sums of its integrands and of their
     squares, and both gradients for each of its entries.
 
     A job has ``2 n`` steps: n that spread its points, then n that gather them. Those from i up to
-    j are taken, for ``stage = (i, j, n)``. The `memory` that one stage returns goes to the next.
+    j are taken, for ``stage = (i, j, n)``. If n is above one, the field is `kept` between calls,
+    and a call in which that is empty only returns its size. (Ctrl-C in a kernel that returns an
+    array would surface as a SystemError.)
     """
     owners, bounds, sources, entries, lows, highs = jobs
     done, gram, powers, d_cloud, d_vectors = outputs
@@ -265,39 +293,48 @@ def run_jobs(
         if volume > _MAX_BOX:
             continue
         slots = np.empty((count, spans[0] * spans[1] * spans[2]), np.int64)
-        n_tiles = _number_tiles(first, slots, low, box, spans, tile_size)
+        # The usual sizes are passed as constants, for which the compiler unrolls the loops.
+        usual = windows[0] == TILE and windows[1] == TILE and not split
+        unrolled = ((TILE, TILE, TILE), (2, 2, 2))
+        if usual:
+            n_tiles = _number_tiles(first, slots, low, box, unrolled, tile_size)
+        else:
+            n_tiles = _number_tiles(first, slots, low, box, shape, tile_size)
         if n_tiles * tile_size * table.itemsize > max_bytes:
             continue
 
-        if step == 0:
-            memory = np.zeros((n_tiles + 1) * tile_size + WIDE, table.dtype)
+        size = (n_tiles + 1) * tile_size + WIDE
+        if n_steps > 1 and len(kept) == 0:
+            return size
+        memory = kept if n_steps > 1 else np.zeros(size, table.dtype)
         field = advance(address(memory), -(np.int64(memory.ctypes.data) // table.itemsize) % WIDE)
         ratios = advance(field, n_tiles * tile_size)
         order = _by_tile(slots, n_tiles, tile_size)
         since, until = step * count // n_steps, stop * count // n_steps
         placed = (first, offset, slots, order[since:until])
         results = (d_cloud[bounds[job] :], d_vectors[:, bounds[job] :])
-        # The usual sizes are passed as constants, for which the compiler unrolls the loops.
-        usual = windows[0] == TILE and windows[1] == TILE
-        unrolled = ((TILE, TILE, TILE), (2, 2, 2))
+        given = (points, vectors[owner])
         if usual:
-            _visit(field, placed, unrolled, table, points, vectors[owner], results, False)
+            _visit(field, placed, unrolled, table, given, 0, results, False)
         else:
-            _visit(field, placed, shape, table, points, vectors[owner], results, False)
+            _visit(field, placed, shape, table, given, split, results, False)
         if step < n_steps <= stop:
             for index in range(tile_size):
                 field[index] = 0
             totals, weights = (gram[job], powers[job], _scales(vectors[owner], points)), mix[owner]
             for tile in range(1, n_tiles):
                 here = advance(field, tile * tile_size)
-                if m == 1:
+                if split:
+                    _compare_tile(here, n_rows, gram[job], weights[0, 0])
+                elif m == 1:
                     _integrate_tile(here, n_rows, 1, ratios, totals, weights, pull)
                 else:
                     _integrate_tile(here, n_rows, m, ratios, totals, weights, pull)
         placed = (first, offset, slots, order[max(since - count, 0) : max(until - count, 0)])
         if pull and usual:
-            _visit(field, placed, unrolled, table, points, vectors[owner], results, True)
+            _visit(field, placed, unrolled, table, given, 0, results, True)
         elif pull:
-            _visit(field, placed, shape, table, points, vectors[owner], results, True)
-        done[job] = stop >= n_steps * (1 + pull)
-    return memory
+            _visit(field, placed, shape, table, given, split, results, True)
+        # This last use keeps `memory` alive until here.
+        done[job] = len(memory) > 0 and stop >= n_steps * (1 + pull)
+    return 0

@@ -89,6 +89,10 @@ class Tiles:
         steps = torch.arange(window, dtype=self.offset.dtype, device=self.offset.device)
         return (steps - (window - 1) / 2) * spacing
 
+    def by_cloud(self, values: Tensor) -> Tensor:
+        """Sum `values` ``(T, ...)`` over each cloud's tiles."""
+        return values.new_zeros((self.n_clouds, *values.shape[1:])).index_add(0, self.owner, values)
+
     @classmethod
     def under(cls, clouds: Tensor, grid: Grid, dtype: torch.dtype) -> "Tiles":
         """Find the tiles under `clouds`, of shape ``(B, n, D)``."""

@@ -12,7 +12,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from pointcloud_manifold.ops._jit import jit
@@ -26,6 +25,7 @@ from pointcloud_manifold.ops._simd import (
     stack,
     store,
 )
+from pointcloud_manifold.ops._simd_math import inline
 from pointcloud_manifold.ops.lattice._grid import TILE, Grid
 
 WIDE = 2 * LANES
@@ -44,7 +44,6 @@ _SQUARE_SIZE = _DEGREES * _LINE_SIZE
 CUBE_SIZE = _DEGREES * _SQUARE_SIZE
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(14))
 
-inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 kernel = jit(error_model="numpy", no_cfunc_wrapper=True)
 
 
@@ -126,6 +125,8 @@ def spread_point(
     rows, zero = stack(slots, _ROWS_SIZE), full(load(weights, 0), 0.0)
     across = advance(weights, _AXIS + start[1])
     for tile in range(spans[2]):
+        if tile and tile * TILE >= start[2] + windows[2]:
+            break
         _set_rows(rows, slots, start, shape, tile)
         for a in range(order + 1):
             for b in range(order + 1 - a):
@@ -165,6 +166,8 @@ def gather_point(
             for c in range(order + 1 - a - b):
                 store(cube, at(a, b, c), zero)
     for tile in range(spans[2]):
+        if tile and tile * TILE >= start[2] + windows[2]:
+            break
         _set_rows(rows, slots, start, shape, tile)
         for a in range(order + 1):
             for b in range(order + 1 - a):

@@ -1,0 +1,136 @@
+"""Every function of pcm.fisher, and the Hellinger distance, at many sizes and on awkward shapes.
+
+Usage: sweep_metric.py [functions] [shapes] [rules] [matrix]. Times are in ms and include the first
+derivatives. "Growth" divides the last column by that of a tenth as many points: 10 is linear.
+Linux only. sweep_geometry.py times the same metric through geomstats and pymanopt.
+"""
+
+import functools
+import pathlib
+import sys
+
+import numpy as np
+import torch
+from common import timed
+
+import pointcloud_manifold as pcm
+from pointcloud_manifold import fisher
+
+
+def torus(u, v, w, dim=3):
+    a, b = 2 * np.pi * u, 2 * np.pi * v
+    if dim > 3:
+        waves = [f(k * x) / k for k in range(1, dim) for x in (a, b) for f in (np.cos, np.sin)]
+        return waves[:dim]
+    return [(2 + np.cos(b)) * np.cos(a), (2 + np.cos(b)) * np.sin(a), np.sin(b)]
+
+
+SHAPES = {
+    "torus": torus,
+    "helix": lambda u, v, w: [np.cos(30 * u), np.sin(30 * u), u],
+    "flat sheet": lambda u, v, w: [u, v, 0 * w],
+    "solid": lambda u, v, w: [u, v, w],
+    "clustered scan": lambda u, v, w: [u**3 * np.cos(6 * v), u**3 * np.sin(6 * v), w / 100],
+    "1% outliers": lambda u, v, w: torus(u, v, w) * np.where(w < 0.01, 1e4, 1),
+    "far from the origin": lambda u, v, w: np.add(torus(u, v, w), 1e3),
+    "padded 100 times": lambda *x: np.repeat(torus(*x), 100, 1)[:, : len(x[0])],
+    "square, 2-D": lambda u, v, w: [u, v],
+    "line, 1-D": lambda u, v, w: [u],
+}
+FUNCTIONS = {
+    "squared_norm": fisher.squared_norm,
+    "inner_product": lambda v, x, sigma: fisher.inner_product(v, x, x, sigma),
+    "gram_matrix, m = 8": lambda v, x, sigma: fisher.gram_matrix(v.expand(8, -1, -1), x, sigma),
+    "metric_vector_product": fisher.metric_vector_product,
+    "density": lambda v, x, sigma: fisher.density(x + sigma * v, x, sigma),
+    "log_density": lambda v, x, sigma: fisher.log_density(x + sigma * v, x, sigma),
+    "hellinger": lambda v, x, sigma: pcm.distances.hellinger(x + sigma * v, x, sigma),
+    "med": lambda v, x, sigma: fisher.med(x),
+}
+
+
+def resident(key):
+    return int(pathlib.Path("/proc/self/status").read_text().split(key)[1].split()[1]) / 1024
+
+
+def measure(function, shape, n_points, dtype, k):
+    """Return the least milliseconds of a few calls, and the MiB that they add at their peak."""
+    rng = np.random.default_rng(0)
+    cloud = np.stack(shape(*rng.uniform(size=(3, n_points))), 1)
+    arrays = rng.normal(size=cloud.shape), cloud
+    inputs = [torch.tensor(x, dtype=dtype, requires_grad=True) for x in arrays]
+    sigma = fisher.med_bandwidth(cloud, k)
+
+    def call():
+        result = function(*inputs, sigma)
+        if result.requires_grad:
+            torch.autograd.grad(result.sum(), inputs, allow_unused=True)
+
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+    before, times = resident("VmRSS"), []
+    while sum(times) < 0.2 and len(times) < 5:
+        times.append(timed(call)[0])
+    return 1e3 * min(times), max(1, resident("VmHWM") - before)
+
+
+def table(title, sizes, rows):
+    print(f"\n{title:34}", *(f"{n:9,}" for n in sizes), "   MiB   growth: time, memory")
+    for name, (function, shape, dtype, k) in rows.items():
+        measure(function, shape, sizes[0], dtype, k)  # The first call may compile.
+        *_, small, large = costs = [measure(function, shape, n, dtype, k) for n in sizes]
+        times = (f"{milliseconds:9.1f}" for milliseconds, _ in costs)
+        growth = f"{large[1]:6.0f} {large[0] / small[0]:14.1f} {large[1] / small[1]:7.1f}"
+        print(f"{name:34}", *times, growth, flush=True)
+
+
+def functions():
+    rows = {
+        f"{name}, {str(dtype)[6:]}": (function, torus, dtype, 0.5)
+        for name, function in FUNCTIONS.items()
+        for dtype in (torch.float32, torch.float64)
+    }
+    table("on a torus", (20, 1_000, 10_000, 100_000), rows)
+
+
+def shapes():
+    rows = {name: (fisher.squared_norm, x, torch.float32, 0.5) for name, x in SHAPES.items()}
+    for k in (0.01, 3, 1000):
+        rows[f"torus, k = {k}"] = fisher.squared_norm, torus, torch.float32, k
+    table("squared_norm, float32", (1_000, 10_000, 100_000), rows)
+
+
+def rules():
+    def row(dim=3, **options):
+        function = functools.partial(fisher.squared_norm, **options)
+        return function, functools.partial(torus, dim=dim), torch.float64, 0.5
+
+    rows = {
+        "default": row(),
+        "rtol = 1e-6": row(rtol=1e-6),
+        "points": row(quadrature="points"),
+        "sigmoid": row(kernel="sigmoid"),
+        "D = 4": row(4),
+        "D = 8": row(8),
+    }
+    table("squared_norm, float64", (20, 100, 1_000), rows)
+
+
+def matrix():
+    def row(dtype, k, **options):
+        return lambda v, x, s: fisher.metric_matrix(x.detach(), s, **options), torus, dtype, k
+
+    rows = {
+        "float32": row(torch.float32, 0.5),
+        "float64": row(torch.float64, 0.5),
+        "float64, k = 1": row(torch.float64, 1),
+        "float64, rtol = 1e-4": row(torch.float64, 0.5, rtol=1e-4),
+        "float64, points": row(torch.float64, 0.5, quadrature="points"),
+    }
+    table("metric_matrix (100 is quadratic)", (20, 200, 2_000), rows)
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (functions, shapes, rules, matrix)}
+    print(f"{torch.get_num_threads()} threads, torch {torch.__version__}")
+    for name in sys.argv[1:] or sections:
+        sections[name]()
