@@ -18,6 +18,8 @@ MAX_POINTS = 10_000
 _FEW_POINTS = 128
 _COSTS_AT_ONCE = 2**17
 _SHORTLIST = 64
+#: Prices are capped whenever the best cost so far has fallen by this factor.
+_SLACK = 100
 #: Of a smaller total cost, the auction's steps would underflow.
 _NEGLIGIBLE = 1e-280
 #: Each round of the auction divides its step by this.
@@ -110,24 +112,30 @@ class _Auction:
         self._prices, self._owners = np.zeros(costs.shape[1]), bidders.copy()
         self._counts = np.zeros(len(costs), np.int64)
         self._lists = np.empty(shape, np.int32), np.empty(shape), self._counts, np.empty(len(costs))
-        self._step = self._total() / len(bidders)
+        #: The least cost of an assignment so far, and what that was when prices were last capped.
+        self._total = self._cap = self._cost()
+        self._step = self._total / len(bidders)
 
     def run(self, last_step: float) -> NDArray:
         """Go on until the step is `last_step` times the mean cost, and return the prices."""
         prices, owners, size = self._prices, self._owners, len(self._owners)
         while True:
-            # No price need exceed an assignment's cost, and larger ones would round costs away.
-            if prices.max() > (total := self._total()):
-                prices[:size] = np.minimum(prices[:size] - prices[:size].min(), total)
-                self._counts[:] = 0
+            total = self._total = min(self._total, self._cost())
+            if total < self._cap / _SLACK:
+                # No price need exceed an assignment's cost, and larger ones round costs away.
+                # Small steps would take for ever to mend capped prices, so the steps start anew.
+                self._cap, self._step = total, min(self._step, total)
+                if prices.max() > total:
+                    prices[:size] = np.minimum(prices[:size] - prices[:size].min(), total)
+                    self._counts[:], self._step = 0, total
             if self._step <= last_step * total / size or total < _NEGLIGIBLE:
                 return prices.copy()
-            self._step = min(self._step, total) / _REFINEMENT
+            self._step /= _REFINEMENT
             owners[:], waiting, n_waiting = -1, self._bidders.copy(), size
             while n_waiting:
                 n_waiting = bid(
                     self._costs, prices, owners, waiting, n_waiting, self._lists, self._step, total
                 )
 
-    def _total(self) -> float:
+    def _cost(self) -> float:
         return self._costs[self._owners, np.arange(len(self._owners))].sum()

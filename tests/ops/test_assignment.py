@@ -23,6 +23,7 @@ def pairs(n, rng):
         "almost heaps": (heaps + 1e-8 * a, b),
         "one point": (0 * a, 0 * b + 1),
         "an outlier": (np.r_[a[1:], [[1e6, 0, 0]]], b),
+        "all scales": (a * rng.lognormal(0, 6, (n, 1)), heaps),
         "tight clusters": (heaps + 1e-6 * a, heaps + 1e-6 * b),
     }
 
@@ -55,3 +56,17 @@ def test_is_exact_wherever_the_auction_stops(stages, monkeypatch):
 def test_any_units(n, scale):
     a, b = np.random.default_rng(0).normal(size=(2, n, 2))
     np.testing.assert_array_equal(assign(scale * a, scale * b), assign(a, b))
+
+
+def test_points_at_all_scales_start_no_price_war(monkeypatch):
+    monkeypatch.setattr(assignment, "_FEW_POINTS", 0)
+    bid, rng = assignment.bid, np.random.default_rng(0)
+
+    def within_one_call(*arguments):
+        assert bid(*arguments) == 0
+        return 0
+
+    monkeypatch.setattr(assignment, "bid", within_one_call)
+    for trial in range(100):
+        a, b = rng.normal(size=(2, 60, 3))
+        assert_optimal(a * rng.lognormal(0, 6, (60, 1)), b.round(), (2, 3, 8)[trial % 3], trial)
