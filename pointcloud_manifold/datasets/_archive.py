@@ -1,12 +1,12 @@
 """Whole data sets in NPZ files."""
 
-import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from pointcloud_manifold._validation import PathLike
+from pointcloud_manifold._validation import PathLike, as_path
 from pointcloud_manifold.datasets._cloud_set import (
     CloudSet,
     concatenate,
@@ -51,7 +51,8 @@ def load_archive(
     >>> data.labels.tolist(), data.class_names
     ([1, 0, 1], ('bed', 'cup'))
     """
-    listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    given = paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    listed = [as_path(path, "paths") for path in given]
     if not listed:
         raise ValueError("paths must name at least one file, got none")
     data = concatenate([(path, _load(path, up_axis)) for path in listed])
@@ -59,8 +60,8 @@ def load_archive(
         return data if split is None else data[split]
 
 
-def _load(path: PathLike, up_axis: int | None) -> CloudSet:
-    if (suffix := os.path.splitext(path)[1].lower()) == ".npy":
+def _load(path: Path, up_axis: int | None) -> CloudSet:
+    if (suffix := path.suffix.lower()) == ".npy":
         raise ValueError(f"{path}: expected an NPZ file, got {suffix}: save it with numpy.savez")
     with naming(path), zipfile.ZipFile(path) as archive:
         found = _numpy.members(archive)

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from pointcloud_manifold._validation import RandomState, as_generator, check_choice
+from pointcloud_manifold._validation import RandomState, as_generator, check_choice, check_flag
 from pointcloud_manifold.datasets._limits import check_n_points, check_result
 from pointcloud_manifold.datasets._mesh import sample_mesh
 from pointcloud_manifold.datasets._normalize import METHODS, normalize
@@ -21,7 +21,7 @@ class Collector:
     def __init__(
         self, n_points: int, method: str | None, even: bool, random_state: RandomState
     ) -> None:
-        self._n_points, self._even = check_n_points(n_points, minimum=2), even
+        self._n_points, self._even = check_n_points(n_points, minimum=2), check_flag(even, "even")
         self._method = None if method is None else check_choice(method, "normalize", METHODS)
         self._seed = int(as_generator(random_state).integers(2**63))
         self._names: list[str] = []

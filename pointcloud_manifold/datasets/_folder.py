@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from pointcloud_manifold._validation import PathLike, RandomState
+from pointcloud_manifold._validation import PathLike, RandomState, as_path
 from pointcloud_manifold.datasets._cloud_set import CloudSet, check_split
 from pointcloud_manifold.datasets._collect import Collector
 from pointcloud_manifold.datasets._formats._checks import naming
@@ -91,8 +91,8 @@ def load_folder(
     ((2, 64, 3), ('box', 'cone'), ['box/b.csv', 'cone/a.ply'])
     """
     options = check_options(columns=columns, decimal=decimal, key=key)
-    collector, folder = Collector(n_points, normalize, even, random_state), Path(folder)
-    with naming(folder):
+    collector = Collector(n_points, normalize, even, random_state)
+    with naming(folder := as_path(folder, "folder")):
         files = _find(folder, pattern)
         splits = _of_all(files, [_split_of(file) for file in files], "train, val or test folder")
         classes = _of_all(files, _classes_of(files), "class folder")

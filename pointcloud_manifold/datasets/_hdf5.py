@@ -11,7 +11,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from pointcloud_manifold._validation import PathLike, check_choice
+from pointcloud_manifold._validation import PathLike, as_path, check_choice
 from pointcloud_manifold.datasets._cloud_set import (
     CloudSet,
     check_split,
@@ -58,7 +58,7 @@ def load_hdf5(folder: PathLike, split: str | None = None) -> CloudSet:
     >>> data.points.shape, data.labels.tolist(), data.up_axis
     ((2, 2048, 3), [7, 3], 1)
     """
-    folder = Path(folder)
+    folder = as_path(folder, "folder")
     matches = filter(None, (_SHARD.fullmatch(path.name) for path in folder.iterdir()))
     shards = sorted((_SPLITS.index(m[1]), int(m[2]), folder / m[0]) for m in matches)
     with naming(folder):
@@ -110,7 +110,7 @@ def load_scanobjectnn(
     ('chair', [[0, 1, 1, 0]])
     """
     suffix = _SCAN_VARIANTS[check_choice(variant, "variant", _SCAN_VARIANTS)]
-    prefixes, folder = {"train": "training", "test": "test"}, Path(folder)
+    prefixes, folder = {"train": "training", "test": "test"}, as_path(folder, "folder")
     check_split(split, prefixes)
     folder = folder / "main_split" if (folder / "main_split").is_dir() else folder
     paths = {s: folder / f"{prefix}_objectdataset{suffix}.h5" for s, prefix in prefixes.items()}

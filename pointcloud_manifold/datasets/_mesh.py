@@ -10,6 +10,7 @@ from pointcloud_manifold._validation import (
     as_generator,
     as_real,
     as_tensor,
+    check_flag,
 )
 from pointcloud_manifold.datasets._formats._polygons import check_corners
 from pointcloud_manifold.datasets._limits import check_n_points
@@ -56,6 +57,7 @@ def sample_mesh(
     [1.0, 1.0, 1.0, 1.0]
     """
     n_points, rng = check_n_points(n_points), as_generator(random_state)
+    even = check_flag(even, "even")
     points = as_tensor(vertices, "vertices").detach().cpu().double().numpy()
     if points.ndim != 2 or points.shape[1] not in (2, 3):
         raise ValueError(f"vertices must have shape (n, 3) or (n, 2), got {points.shape}")

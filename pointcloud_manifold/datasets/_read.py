@@ -9,7 +9,7 @@ from types import ModuleType
 
 import numpy as np
 
-from pointcloud_manifold._validation import PathLike, check_choice, check_cloud_shape
+from pointcloud_manifold._validation import PathLike, as_path, check_choice, check_cloud_shape
 from pointcloud_manifold.datasets._formats import _numpy, _table
 from pointcloud_manifold.datasets._formats._checks import naming
 from pointcloud_manifold.datasets._formats._columns import Columns
@@ -71,7 +71,7 @@ def read_cloud(
     ...     read_cloud(f"{folder}/scan.csv").tolist()
     [[0.5, 2.0, 3.0], [1.5, 2.0, 4.0]]
     """
-    options = check_options(columns=columns, decimal=decimal, key=key)
+    path, options = as_path(path, "path"), check_options(columns=columns, decimal=decimal, key=key)
     with naming(path):
         suffix = suffix_of(path)
         for name in options:
@@ -103,7 +103,7 @@ def read_mesh(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
     >>> vertices.shape, triangles.tolist()
     ((4, 3), [[0, 1, 2], [0, 2, 3]])
     """
-    with naming(path):
+    with naming(path := as_path(path, "path")):
         vertices, triangles = as_mesh(read_geometry(path))
         if not len(triangles):
             raise ValueError("expected a mesh, but it has no faces: read_cloud reads its points")

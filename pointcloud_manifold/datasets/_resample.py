@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from scipy.spatial import KDTree
 
-from pointcloud_manifold._validation import RandomState, as_cloud, as_generator
+from pointcloud_manifold._validation import RandomState, as_cloud, as_generator, check_flag
 from pointcloud_manifold.datasets._limits import check_n_points, check_result
 from pointcloud_manifold.ops.midpoints import midpoints
 from pointcloud_manifold.ops.nearest import nearest_indices
@@ -102,7 +102,7 @@ def resample_curve(curves: Any, n_points: int, *, closed: bool = True) -> np.nda
     >>> resample_curve([[0, 0], [3, 0], [3, 1], [0, 1]], 4).tolist()
     [[0.0, 0.0], [2.0, 0.0], [3.0, 1.0], [1.0, 1.0]]
     """
-    n_points = check_n_points(n_points, minimum=2)
+    n_points, closed = check_n_points(n_points, minimum=2), check_flag(closed, "closed")
 
     def one(curve: np.ndarray, name: str) -> np.ndarray:
         corners = np.concatenate([curve, curve[:1]]) if closed else curve

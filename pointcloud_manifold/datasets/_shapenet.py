@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial import KDTree
 
-from pointcloud_manifold._validation import PathLike, RandomState
+from pointcloud_manifold._validation import PathLike, RandomState, as_path
 from pointcloud_manifold.datasets._cloud_set import CloudSet, check_split, stored_labels
 from pointcloud_manifold.datasets._collect import Collector
 from pointcloud_manifold.datasets._formats._checks import naming
@@ -71,7 +71,8 @@ def load_shapenet_part(
     ('bag', [4, 4, 5])
     """
     check_split(split, _SPLITS)
-    folder, collector = Path(folder), Collector(n_points, normalize, even, random_state)
+    folder = as_path(folder, "folder")
+    collector = Collector(n_points, normalize, even, random_state)
     categories = _read_categories(folder / "synsetoffset2category.txt")
     # A category whose line has been taken out is left out, as in the set's usual readers.
     entries = [

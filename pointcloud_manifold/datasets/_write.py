@@ -5,7 +5,7 @@ from typing import IO, Any
 import numpy as np
 
 from pointcloud_manifold._atomic import replacing
-from pointcloud_manifold._validation import PathLike, as_cloud
+from pointcloud_manifold._validation import PathLike, as_cloud, as_path
 from pointcloud_manifold.datasets._formats import _table
 from pointcloud_manifold.datasets._formats._checks import naming
 from pointcloud_manifold.datasets._read import ARRAYS, TABLES, format_module, suffix_of
@@ -41,6 +41,7 @@ def write_cloud(path: PathLike, cloud: Any) -> None:
     ...     read_cloud(f"{folder}/scan.ply").tolist()
     [[665187.522077, 5648349.895035, 241.767693]]
     """
+    path = as_path(path, "path")
     points = as_cloud(cloud, "cloud").detach().cpu().numpy()
     if points.ndim != 2:
         raise ValueError(f"cloud must have shape (n_points, D), got {points.shape}")

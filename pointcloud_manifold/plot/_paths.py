@@ -1,8 +1,6 @@
 """Paths and walks of clouds, as a row of panels or as an animation."""
 
 import contextlib
-import os
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 
-from pointcloud_manifold._validation import check_count, check_positive
+from pointcloud_manifold._validation import PathLike, as_path, check_count, check_positive
 from pointcloud_manifold.plot._canvas import VIEW, Camera, as_like, as_points, canvas, new_figure
 from pointcloud_manifold.plot._clouds import cloud
 from pointcloud_manifold.plot._colors import as_colors
@@ -81,7 +79,7 @@ def strip(
 
 def gif(
     path: Any,
-    file: str | os.PathLike[str],
+    file: PathLike,
     ax: Axes | None = None,
     *,
     fps: float = 20,
@@ -113,14 +111,14 @@ def gif(
 
     Examples
     --------
-    >>> import tempfile
+    >>> import os, tempfile
     >>> points = np.random.default_rng(0).normal(size=(100, 3))
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     ax = gif(np.linspace(points, 2 * points, 3), f"{folder}/growth.gif", fps=5)
     ...     os.listdir(folder)
     ['growth.gif']
     """
-    frames, file = _Frames(path, color, values, style), pathlib.Path(file)
+    frames, file = _Frames(path, color, values, style), as_path(file, "file")
     if file.suffix.lower() != ".gif" or not file.parent.is_dir():
         raise ValueError(f"file must end in '.gif' and lie in a folder that exists, got '{file}'")
     if check_positive(fps, "fps") > _MAX_FPS:

@@ -4,6 +4,7 @@ import pytest
 from matplotlib.figure import Figure
 from mpl_toolkits.mplot3d import proj3d
 from PIL import Image
+from scipy.stats import multivariate_normal
 
 from pointcloud_manifold import plot
 
@@ -61,6 +62,15 @@ def test_a_gaussian_is_drawn_as_its_marginal(ax):
     bandwidth = [[9, 1, 0], [1, 1, 0], [0, 0, 4]]
     values, y, z = pixels(plot.density([[7, 1, 2]], bandwidth, ax, view=(0, 0), resolution=30))
     expected = np.exp(-((y - 1) ** 2 + (z - 2) ** 2 / 4) / 2) / (4 * np.pi)
+    np.testing.assert_allclose(values, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("bandwidth", [[[0.09, 0], [0, 0.04]], [[0.09, 0.03], [0.03, 0.04]]])
+def test_a_density_of_many_points_is_the_mean_of_their_gaussians(ax, bandwidth):
+    points = np.random.default_rng(0).normal(size=(300, 2)) * [2, 1] + 1e4
+    values, x, y = pixels(plot.density(points, bandwidth, ax, resolution=12))
+    gaps = np.stack([x, y], -1)[:, :, None] - points
+    expected = multivariate_normal(cov=bandwidth).pdf(gaps).mean(2)
     np.testing.assert_allclose(values, expected, atol=1e-9)
 
 
