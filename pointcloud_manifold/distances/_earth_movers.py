@@ -66,7 +66,7 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
         )
     a, b = (x.repeat(1, size // x.shape[1], 1) for x in (a, b))
     rows = np.empty((len(a), size), np.int64)
-    for index, pair in enumerate(zip(a.detach().cpu(), b.detach().cpu(), strict=True)):
-        rows[index] = assign(*(x.numpy() for x in pair), power)
+    for index, (x, y) in enumerate(zip(a.detach().cpu(), b.detach().cpu(), strict=True)):
+        rows[index] = assign(x.numpy(), y.numpy(), power)
     partners = b.take_along_dim(torch.from_numpy(rows).to(b.device)[..., None], 1)
     return power_sum([a - partners], power).reshape(batch)
