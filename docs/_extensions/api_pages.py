@@ -3,7 +3,7 @@
 import shutil
 
 #: geomstats' own methods that users of our classes need. They call our solvers and metrics.
-FROM_GEOMSTATS = {"equip_with_metric", "exp", "geodesic", "norm"}
+FROM_GEOMSTATS = {"equip_with_metric", "exp", "geodesic", "log", "norm"}
 
 
 def remove_old_pages(app, config):
