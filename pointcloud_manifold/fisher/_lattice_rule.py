@@ -139,8 +139,8 @@ class LatticeRule:
         spacing, found = choose_grid(self.rtol, cancels, level).spacing, []
         if self.refine:
             result, vectors = values.detach(), vectors.detach()
-            squares = result.diagonal(0, 1, 2) if gram else (result * vectors).sum((2, 3))
-            found += [squares, torch.linalg.vector_norm(vectors, dim=(2, 3))]
+            diagonal = result.diagonal(0, 1, 2) if gram else (result * vectors).sum((2, 3))
+            found += [diagonal, torch.linalg.vector_norm(vectors, dim=(2, 3))]
         if cancels:
             found += [nodes, _count_places(cloud.detach(), spacing)]
         table = torch.cat(found, 1).cpu().numpy()  # One copy, as each waits for the device.

@@ -124,7 +124,7 @@ def _spacing(points: NDArray) -> float:
         return np.median(nearest)
     sample = np.random.default_rng(0).choice(n_points, min(_SAMPLE, n_points), replace=False)
     distances = tree.query(points[sample], width)[0]
-    scans = np.count_nonzero(_count_twins(distances, scans=True)) >= _MANY
+    scans = int(np.count_nonzero(_count_twins(distances, scans=True))) >= _MANY
     suspects = np.flatnonzero(scans | (nearest * _COPY_RATIO < distances.max()))
     kept = np.ones(n_points, bool)
     for first in range(0, len(suspects), _QUERIES_AT_ONCE):

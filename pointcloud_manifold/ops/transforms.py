@@ -23,7 +23,8 @@ def opaque(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
-        values = {**dict(enumerate(args)), **kwargs}
+        values: dict[Any, Any] = dict(enumerate(args))
+        values.update(kwargs)
         given = {key: value for key, value in values.items() if isinstance(value, Tensor)}
         transforms = [x.key().name for x in torch._C._functorch.get_interpreter_stack() or ()]
         if not transforms and all(forward_ad.unpack_dual(x)[1] is None for x in given.values()):

@@ -236,4 +236,4 @@ def test_the_torch_path_waits_for_its_device_eight_times(use_torch_path):
     cloud = torch.tensor(even_sphere(200), requires_grad=True)
     with Count():
         fisher.squared_norm(cloud, cloud, 0.1).backward()
-    assert sum(waits) <= 8 + 1  # The bandwidth is checked on the host.
+    assert 0 < sum(waits) <= 8 + 1  # The bandwidth is checked on the host.

@@ -73,18 +73,36 @@ def _number_tiles(first: Any, slots: Any, low: Any, box: Any, shape: Any, tile_s
 
 
 @inline
-def _by_tile(slots: NDArray, n_tiles: int, tile_size: int) -> NDArray:
-    """Sort the entries by their first tile, so that neighbours find their rows in the cache."""
-    ends, order = np.zeros(n_tiles + 1, np.int64), np.empty(len(slots), np.int64)
-    for entry in range(len(slots)):
-        ends[slots[entry, 0] // tile_size + 1] += 1
-    for tile in range(n_tiles):
-        ends[tile + 1] += ends[tile]
-    for entry in range(len(slots)):
-        tile = slots[entry, 0] // tile_size
-        order[ends[tile]] = entry
-        ends[tile] += 1
-    return order
+def _find_homes(first: NDArray, extremes: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+    """Group the entries by their first tile, within the `extremes` ``(2, 3)`` of those.
+
+    Returns each entry's group, each group's furthest first nodes, and the entries sorted by group,
+    in which order neighbours find their rows in the cache.
+    """
+    count, n_homes = len(first), 0
+    sides = (extremes[1, 1] - extremes[0, 1] + 1, extremes[1, 2] - extremes[0, 2] + 1)
+    directory = np.zeros((extremes[1, 0] - extremes[0, 0] + 1) * sides[0] * sides[1], np.int32)
+    homes, order = np.empty(count, np.uint64), np.empty(count, np.uint64)
+    furthest, ends = np.empty((count, 3), np.int64), np.zeros(count + 1, np.int64)
+    for entry in range(count):
+        key = ((first[entry, 0] >> 3) - extremes[0, 0]) * sides[0]
+        key = (key + (first[entry, 1] >> 3) - extremes[0, 1]) * sides[1]
+        key += (first[entry, 2] >> 3) - extremes[0, 2]
+        if directory[key] == 0:
+            for axis in range(3):
+                furthest[n_homes, axis] = first[entry, axis]
+            n_homes += 1
+            directory[key] = n_homes
+        homes[entry] = home = np.uint64(directory[key] - 1)
+        ends[directory[key]] += 1
+        for axis in range(3):
+            furthest[home, axis] = max(furthest[home, axis], first[entry, axis])
+    for index in range(n_homes):
+        ends[index + 1] += ends[index]
+    for entry in range(count):
+        order[ends[homes[entry]]] = entry
+        ends[homes[entry]] += 1
+    return homes.view(np.int64), furthest[:n_homes], order.view(np.int64)
 
 
 @inline
@@ -216,14 +234,14 @@ def _visit(
     gathering: bool,
 ) -> None:
     """Spread all of a job's points, or gather them all."""
-    (first, offset, slots, order), (points, vectors) = placed, sources
+    (first, offset, homes, slots, order), (points, vectors) = placed, sources
     weights = stack(field, WEIGHTS_SIZE)
     cube, moments = stack(field, CUBE_SIZE), stack(field, CUBE_SIZE)
     plane_size = TILE ** (vectors.shape[2] - 1) * WIDE
     for entry in order:
         start = (first[entry, 0] & 7, first[entry, 1] & 7, first[entry, 2] & 7)
         shift = (offset[entry, 0], offset[entry, 1], offset[entry, 2])
-        under = advance(address(slots), entry * slots.shape[1])
+        under = advance(address(slots), homes[entry] * slots.shape[1])
         set_weights(weights, address(table), start, shift, shape[1], 1 + gathering, table.itemsize)
         for plane in range(len(vectors) // 2 + 1):
             channels = advance(field, plane * plane_size)
@@ -278,7 +296,7 @@ def run_jobs(
         points = entries[sources[job] : sources[job] + count]
         first, offset = np.zeros((count, 3), np.int64), np.zeros((count, 3), table.dtype)
         low, box = np.zeros(3, np.int64), np.ones(3, np.int64)
-        volume = 1.0
+        extremes, volume = np.zeros((2, 3), np.int64), 1.0
         for axis in range(3 - dim, 3):
             least, most = 2**62, -(2**62)
             for entry in range(count):  # Grid.locate
@@ -287,19 +305,21 @@ def run_jobs(
                 node = math.floor(position)
                 first[entry, axis], offset[entry, axis] = node, (position - node - 0.5) * spacing
                 least, most = min(least, node), max(most, node)
+            extremes[0, axis], extremes[1, axis] = least >> 3, most >> 3
             low[axis] = max(least >> 3, lows[job, axis])
             box[axis] = min((most >> 3) + spans[axis], highs[job, axis]) - low[axis]
             volume *= box[axis]
         if volume > _MAX_BOX:
             continue
-        slots = np.empty((count, spans[0] * spans[1] * spans[2]), np.int64)
+        homes, furthest, order = _find_homes(first, extremes)
+        slots = np.empty((len(furthest), spans[0] * spans[1] * spans[2]), np.int64)
         # The usual sizes are passed as constants, for which the compiler unrolls the loops.
         usual = windows[0] == TILE and windows[1] == TILE and not split
         unrolled = ((TILE, TILE, TILE), (2, 2, 2))
         if usual:
-            n_tiles = _number_tiles(first, slots, low, box, unrolled, tile_size)
+            n_tiles = _number_tiles(furthest, slots, low, box, unrolled, tile_size)
         else:
-            n_tiles = _number_tiles(first, slots, low, box, shape, tile_size)
+            n_tiles = _number_tiles(furthest, slots, low, box, shape, tile_size)
         if n_tiles * tile_size * table.itemsize > max_bytes:
             continue
 
@@ -309,9 +329,8 @@ def run_jobs(
         memory = kept if n_steps > 1 else np.zeros(size, table.dtype)
         field = advance(address(memory), -(np.int64(memory.ctypes.data) // table.itemsize) % WIDE)
         ratios = advance(field, n_tiles * tile_size)
-        order = _by_tile(slots, n_tiles, tile_size)
         since, until = step * count // n_steps, stop * count // n_steps
-        placed = (first, offset, slots, order[since:until])
+        placed = (first, offset, homes, slots, order[since:until])
         results = (d_cloud[bounds[job] :], d_vectors[:, bounds[job] :])
         given = (points, vectors[owner])
         if usual:
@@ -330,7 +349,7 @@ def run_jobs(
                     _integrate_tile(here, n_rows, 1, ratios, totals, weights, pull)
                 else:
                     _integrate_tile(here, n_rows, m, ratios, totals, weights, pull)
-        placed = (first, offset, slots, order[max(since - count, 0) : max(until - count, 0)])
+        placed = (first, offset, homes, slots, order[max(since - count, 0) : max(until - count, 0)])
         if pull and usual:
             _visit(field, placed, unrolled, table, given, 0, results, True)
         elif pull:
