@@ -1,4 +1,4 @@
-"""Decoders whose latent geometry is known in closed form, at bandwidth one."""
+"""Decoders for tests: surfaces with closed forms at bandwidth one, and a user's network."""
 
 import numpy as np
 import torch
@@ -69,3 +69,24 @@ def latent_space(surface, **options):
 
     space = pcm.PointCloudStatisticalManifold(1, 3, bandwidth=1.0)
     return pcm.LatentSpace(surface, surface.dim, space).equip_with_metric(**options)
+
+
+def network_in_training():
+    """A decoder from 2 coordinates to 10 points in the plane, with a mix of modes."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layers = [nn.Linear(2, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(), nn.Linear(32, 20)]
+        network = nn.Sequential(*layers, nn.Unflatten(1, (10, 2))).float()
+        network(torch.randn(8, 2).float())
+    network[2].eval()
+    network[0].bias.requires_grad_(False)
+    return network
+
+
+def state(network):
+    return (
+        {name: value.tolist() for name, value in network.state_dict().items()},
+        [module.training for module in network.modules()],
+        [(x.dtype, x.requires_grad, x.grad) for x in network.parameters()],
+        torch.get_rng_state().tolist(),
+    )

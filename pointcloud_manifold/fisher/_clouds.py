@@ -28,8 +28,10 @@ _SHOT_RTOL = 1e-3
 #: A path is short if no point moves by more bandwidths than this, beside the cloud's mean move.
 _SHORT = 1.5
 _SHORT_RTOL = 2e-3
-#: A path is vast if a point moves by more bandwidths than this.
-_VAST = 256
+#: A path is vast if a point moves by more than this, and kernels at its ends overlap by less.
+_VAST, _OVERLAP = 256, 5e-3
+#: In a segment that moves the points further than this, forces are only the lattice's ripple.
+_UNRESOLVED = 16
 #: The midpoint rule errs by about this times the fourth power of a move in bandwidths.
 _GUARD = 1 / 48
 #: Solvers keep some vectors in float32.
@@ -45,7 +47,7 @@ class CloudMetric:
     scale: float = 1.0
     #: Whether paths are so long that points can pass each other.
     far: bool = False
-    #: Whether they are so long that no affordable grid has steps below a bandwidth.
+    #: Whether they are vast: all but straight, and too long for steps below a bandwidth.
     capped: bool = False
     rtol: float = 1e-2
 
@@ -54,16 +56,21 @@ class CloudMetric:
         """The number of clouds to evaluate at once."""
         return max(8, _POINTS_AT_ONCE // self.shape[0])
 
-    @functools.cached_property
+    @property
     def ceiling(self) -> float:
         """The upper bound ``scale / (n sigma^2)`` of the metric's eigenvalues."""
+        return self.scale / (self.shape[0] * self.sigma**2)
+
+    @functools.cached_property
+    def sigma(self) -> float:
+        """The least distance over which the metric changes."""
         sigma = self.form.sigma
         if not 1 / _MAX_SIGMA < sigma < _MAX_SIGMA:
             raise ValueError(
                 f"bandwidth must lie between {1 / _MAX_SIGMA:g} and {_MAX_SIGMA:g} for the "
                 f"solvers, got {sigma:g}: change the clouds' unit"
             )
-        return self.scale / (self.shape[0] * sigma**2)
+        return sigma
 
     def fixed(self, rtol: float = 1.0) -> "CloudMetric":
         """Return the metric on one quadrature for all directions, at least as tight as `rtol`."""
@@ -71,18 +78,17 @@ class CloudMetric:
 
     def gram(self, points: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of `vectors` ``(B, m, n D)``."""
-        fields = vectors.unflatten(2, self.shape)
-        return self.form.gram(points.unflatten(1, self.shape), fields) * self.scale
+        fields = vectors.reshape(*vectors.shape[:2], *self.shape)
+        return self._scaled(self.form.gram(points.reshape(-1, *self.shape), fields))
 
     def apply(self, points: Tensor, vectors: Tensor) -> Tensor:
         """Return ``H v`` for one vector ``(B, n D)`` at each point."""
-        fields = vectors.unflatten(1, self.shape)[:, None]
-        return self.form.apply(points.unflatten(1, self.shape), fields).flatten(1) * self.scale
+        fields = vectors.reshape(-1, 1, *self.shape)
+        return self._scaled(self.form.apply(points.reshape(-1, *self.shape), fields).flatten(1))
 
     def matrix(self, points: Tensor) -> Tensor:
         """Return ``H``, of shape ``(B, n D, n D)``."""
-        matrix = self.form.matrix(points.unflatten(1, self.shape))
-        return matrix if self.scale == 1 else matrix * self.scale
+        return self._scaled(self.form.matrix(points.reshape(-1, *self.shape)))
 
     @torch.no_grad()
     def solve(self, points: Tensor, covectors: Tensor, guess: Tensor, damping: float) -> Tensor:
@@ -115,14 +121,16 @@ class CloudMetric:
         steps = paths.diff(dim=1)
         clouds = torch.add(paths[:, :-1], steps, alpha=0.5).view(-1, *self.shape)
         moves = steps.view(-1, 1, *self.shape)
+        if paths.requires_grad and float(steps.detach().abs().max()) > _UNRESOLVED * self.sigma:
+            resolved = self._alone(moves.detach()) <= _UNRESOLVED**2
+            clouds = clouds.where(resolved[:, None, None], clouds.detach())
         # The tolerance of far paths is wide, and float32 is twice as fast.
         squares = self.form.gram(clouds, moves.float() if self.far else moves).flatten().to(paths)
         if guarded and self.far:
             squares = squares + _GUARD * self._squared_moves(moves[:, 0]).square().mean(1)
             if self.capped:  # No segment is longer than if all its points stood alone.
-                alone = (moves @ self.form.frame.to(moves)).square().sum(3).mean((1, 2))
-                squares = squares.minimum(alone)
-        return squares.view(len(paths), -1) * self.scale
+                squares = squares.minimum(self._alone(moves))
+        return self._scaled(squares.view(len(paths), -1))
 
     def held(self) -> AbstractContextManager[None]:
         """Return the context in which to differentiate `segments`."""
@@ -147,6 +155,10 @@ class CloudMetric:
         self._check_has_geodesics()
         moves = self._squared_moves((ends - starts).unflatten(1, self.shape)).amax(1)
         short, vast = moves <= _SHORT**2, moves > _VAST**2
+        for points in (starts, ends) if vast.any() else ():
+            chords = (ends - starts)[:, None]
+            alone = self.scale * self._alone(chords.unflatten(2, self.shape))
+            vast &= self.gram(points, chords).flatten() >= (1 - _OVERLAP) * alone
         return [
             (short, dataclasses.replace(self.fixed(_SHOT_RTOL), rtol=_SHORT_RTOL)),
             (~short & ~vast, dataclasses.replace(self, far=True)),
@@ -160,13 +172,20 @@ class CloudMetric:
         self._check_has_geodesics()
         return [(starts.new_ones(len(starts), dtype=torch.bool), self.fixed(_SHOT_RTOL))]
 
+    def _scaled(self, values: Tensor) -> Tensor:
+        return values if self.scale == 1 else values * self.scale
+
     def _check_has_geodesics(self) -> None:
-        _ = self.ceiling  # It refuses a bandwidth that is out of range.
+        _ = self.sigma  # It refuses a bandwidth that is out of range.
         if self.form.quadrature == "points":
             raise ValueError(
                 "geodesics between clouds need quadrature='integral', got 'points', under which "
                 "most motions have no length"
             )
+
+    def _alone(self, moves: Tensor) -> Tensor:
+        """Return the mean squares ``(B,)`` of `moves` ``(B, 1, n, D)``, in bandwidths."""
+        return (moves @ self.form.frame.to(moves)).square().sum(3).mean((1, 2))
 
     def _squared_moves(self, moves: Tensor) -> Tensor:
         """Return each point's squared move ``(B, n)`` in bandwidths, beside the mean move."""

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
@@ -10,10 +11,16 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pointcloud_manifold.fisher._freezing import TURN, frozen, kept_frozen
-from pointcloud_manifold.fisher._jacobian import by_forward_mode, by_two_backward_passes
+from pointcloud_manifold.fisher._jacobian import (
+    by_forward_mode,
+    by_shared_passes,
+    by_two_backward_passes,
+)
 from pointcloud_manifold.ops import dispatch
 
 _N_PROBES = 12
+#: From this many directions at each code, sharing passes among them is worth its overhead.
+_MANY_DIRECTIONS = 8
 #: Its attribute `decoder` is the one that this thread holds.
 _HELD = threading.local()
 
@@ -32,8 +39,9 @@ class Decoder:
             self._tensors = self._find_tensors()
             self._check_scripts()
             self._check_is_a_function()
-            self.forward_mode = False
+            self.forward_mode = self._shares_passes = False
             self._choose_mode()
+            self._shares_passes = dim >= _MANY_DIRECTIONS and self._can_share_passes()
 
     @property
     def eps(self) -> float:
@@ -79,9 +87,11 @@ class Decoder:
         """Return the clouds ``(B, n, D)`` and the images ``(B, m, n, D)`` of m latent vectors."""
         wanted = torch.is_grad_enabled() and (codes.requires_grad or vectors.requires_grad)
         n_codes, m, _ = vectors.shape
+        if self._shares_passes and m >= _MANY_DIRECTIONS and not wanted:
+            with self._differentiating():
+                return by_shared_passes(self, codes.detach(), vectors.detach().to(codes))
         copies, directions = codes.repeat_interleave(m, 0), vectors.flatten(0, 1).to(codes)
-        # The fused attention kernels have no second derivative.
-        with self.held(), TURN, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
+        with self._differentiating():
             if self.forward_mode:
                 clouds, images = by_forward_mode(self, copies, directions)
                 if wanted and not codes.requires_grad:  # Then one plain backward pass will do.
@@ -92,6 +102,12 @@ class Decoder:
         if not wanted:
             clouds, images = clouds.detach(), images.detach()
         return clouds[::m], images.unflatten(0, (n_codes, m))
+
+    @contextlib.contextmanager
+    def _differentiating(self) -> Iterator[None]:
+        # The fused attention kernels have no second derivative.
+        with self.held(), TURN, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
+            yield
 
     def _probe(self) -> Tensor:
         values = torch.linspace(0.05, 0.3, _N_PROBES * self.dim, dtype=torch.float64, device="cpu")
@@ -167,3 +183,12 @@ class Decoder:
         raise ValueError(
             f"decoder must have a second backward pass or a forward-mode derivative: {failure}"
         ) from failure
+
+    def _can_share_passes(self) -> bool:
+        """Tell whether ``torch.vmap`` takes all of the second backward pass without a warning."""
+        with self._differentiating(), warnings.catch_warnings(action="error"):
+            try:
+                by_shared_passes(self, self._probe()[:2], self._probe()[:4].view(2, 2, -1))
+            except (RuntimeError, NotImplementedError, Warning):
+                return False
+        return not self.forward_mode

@@ -28,8 +28,11 @@ def with_autograd(method: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(method)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        enabled = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(enabled), dispatch.no_autocast():
+        if torch.is_inference_mode_enabled():
+            enabled = torch.is_grad_enabled()
+            with torch.inference_mode(False), torch.set_grad_enabled(enabled):
+                return wrapper(*args, **kwargs)
+        with dispatch.no_autocast():
             return method(*args, **kwargs)
 
     return wrapper

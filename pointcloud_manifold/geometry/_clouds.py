@@ -79,6 +79,12 @@ class PointCloudStatisticalManifold(OpenSpace):
         """Return the space of `clouds` ``(..., n, D)``, with `k` times their mean MED as bandwidth.
 
         Other keywords go to the constructor.
+
+        Examples
+        --------
+        >>> import pointcloud_manifold as pcm
+        >>> pcm.PointCloudStatisticalManifold.from_clouds([[0, 0], [3, 0], [3, 3]], k=0.5).bandwidth
+        1.5
         """
         clouds = as_cloud(clouds, "clouds")
         return cls(clouds.shape[-2], clouds.shape[-1], med_bandwidth(clouds, k), **options)
@@ -114,6 +120,12 @@ class PointCloudStatisticalManifold(OpenSpace):
         """Return the same space and metric, with points of shape ``(n_points * ambient_dim,)``.
 
         Several of geomstats' estimators take only such points.
+
+        Examples
+        --------
+        >>> import pointcloud_manifold as pcm
+        >>> pcm.PointCloudStatisticalManifold(8, 3, bandwidth=0.1).flattened().shape
+        (24,)
         """
         flat = copy.copy(self)
         flat.shape, flat.point_ndim = (self.dim,), 1
@@ -157,6 +169,20 @@ class InfoRiemannianMetric(GeodesicMetric, CurvatureMixin, RandomMixin):
         Finds the geodesics behind `geodesic`, `log` and all distances.
     exp_rtol : float
         The largest error of `exp` and of transport, as a share of the vector's norm.
+
+    Examples
+    --------
+    Points that are far apart move straight, each to its nearest partner:
+
+    >>> import pointcloud_manifold as pcm
+    >>> metric = pcm.PointCloudStatisticalManifold(2, 1, bandwidth=0.5).metric
+    >>> start, end = [[0.0], [9.0]], [[10.0], [1.0]]
+    >>> round(float(metric.dist(start, end)), 2)
+    2.0
+    >>> metric.geodesic(start, end)(0.5).round(2).tolist()
+    [[[0.5], [9.5]]]
+    >>> metric.exp(metric.log(end, start), start).round(2).tolist()
+    [[1.0], [10.0]]
     """
 
     @property

@@ -10,7 +10,7 @@ from pointcloud_manifold.fisher._pullback import Pullback
 from pointcloud_manifold.geometry._backend import Array, Batch, widen, with_autograd
 from pointcloud_manifold.geometry._metric import TensorMetric
 from pointcloud_manifold.solvers import _curvature
-from pointcloud_manifold.solvers._curvature import Inverse
+from pointcloud_manifold.solvers._inverse import Inverse, accurate_inverse
 from pointcloud_manifold.solvers._protocol import InnerProduct
 
 #: The loosest quadratures that are differentiated or inverted. Tight ones are dear only in 3-D.
@@ -165,6 +165,17 @@ class CurvatureMixin(TensorMetric):
         .. math:: K = \frac{\langle R(a, b) b, a \rangle}{|a|^2 |b|^2 - \langle a, b \rangle^2}
 
         As in geomstats, it is zero for parallel vectors, which span no plane.
+
+        Examples
+        --------
+        >>> import torch
+        >>> import pointcloud_manifold as pcm
+        >>> def sphere(z):  # in stereographic coordinates
+        ...     square = z.square().sum(1, keepdim=True)
+        ...     return (torch.cat([2 * z, square - 1], 1) / (1 + square))[:, None]
+        >>> latent = pcm.LatentSpace(sphere, 2, pcm.PointCloudStatisticalManifold(1, 3, 1.0))
+        >>> round(float(latent.metric.sectional_curvature([1, 0], [0, 1], [0.3, 0.2])), 2)
+        1.0
         """
         batch, inverse, (a, b) = self._invert(
             base_point, tangent_vec_a=tangent_vec_a, tangent_vec_b=tangent_vec_b
@@ -212,7 +223,7 @@ class CurvatureMixin(TensorMetric):
         precision = precision_of(core, points)
         return (
             batch,
-            _curvature.accurate_inverse(core, points, self._smooth_rtol, precision, dense),
+            accurate_inverse(core, points, self._smooth_rtol, precision, dense),
             flat,
         )
 

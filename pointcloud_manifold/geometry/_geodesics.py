@@ -59,6 +59,14 @@ class GeodesicMetric(TensorMetric):
         ------
         ConvergenceError
             If any pair of the batch fails. Its ``result`` holds all pairs.
+
+        Examples
+        --------
+        >>> import pointcloud_manifold as pcm
+        >>> metric = pcm.PointCloudStatisticalManifold(2, 1, bandwidth=0.5).metric
+        >>> result = metric.solve_geodesic([[0.0], [9.0]], [[1.0], [10.0]])
+        >>> round(float(result.length), 2), result.nodes.shape
+        (2.0, (33, 2, 1))
         """
         batch, points = self._flatten(initial_point=initial_point, end_point=end_point)
         pairs, result = self._join(batch, *points)
@@ -66,7 +74,12 @@ class GeodesicMetric(TensorMetric):
 
     @with_autograd
     def dist(self, point_a: Array, point_b: Array) -> Array:
-        """Return the length ``(...)`` of the geodesic. Under torch it has a first derivative."""
+        r"""Return the length ``(...)`` of the geodesic. Under torch it has a first derivative.
+
+        .. math:: d(a, b) = \min_\gamma \int_0^1 \|\dot\gamma\|_\gamma \, dt,
+
+        a local minimum among the paths from a to b.
+        """
         if not isinstance(self.log_solver, _LogAdapter):
             return self.norm(self.log(point_b, point_a), point_a)
         batch, points = self._flatten(point_a=point_a, point_b=point_b)
@@ -91,6 +104,13 @@ class GeodesicMetric(TensorMetric):
         """Return the symmetric matrix ``(N, N)`` of distances, solving many pairs at once.
 
         The work is threaded already, so `n_jobs` and `joblib_kwargs` have no effect.
+
+        Examples
+        --------
+        >>> import pointcloud_manifold as pcm
+        >>> metric = pcm.PointCloudStatisticalManifold(2, 1, bandwidth=0.5).metric
+        >>> metric.dist_pairwise([[[0], [9]], [[1], [10]], [[9], [0]]]).round(2).tolist()
+        [[0.0, 2.0, 0.0], [2.0, 0.0, 2.0], [0.0, 2.0, 0.0]]
         """
         points = self._as_list(points)
         matrix = points.new_zeros((len(points), len(points)))
@@ -109,6 +129,16 @@ class GeodesicMetric(TensorMetric):
         """Carry a tangent vector along the geodesic that has a `direction`, or an `end_point`.
 
         The result is tangent at ``exp(direction, base_point)``, or at `end_point`, in its order.
+
+        Examples
+        --------
+        Where the decoder stretches more, the same motion has smaller coordinates:
+
+        >>> import pointcloud_manifold as pcm
+        >>> space = pcm.PointCloudStatisticalManifold(1, 1, bandwidth=1.0)
+        >>> latent = pcm.LatentSpace(lambda z: z.sinh()[:, None], 1, space)
+        >>> latent.metric.parallel_transport([1.0], [0.0], end_point=[1.0]).round(2).tolist()
+        [0.65]
         """
         if (direction is None) == (end_point is None):
             raise ValueError("expected either a direction or an end_point, got both or neither")
@@ -141,6 +171,13 @@ class GeodesicMetric(TensorMetric):
         points : array, shape ``(N, *shape)``
         weights : array, shape (N,), optional
             Not negative, and not all zero.
+
+        Examples
+        --------
+        >>> import pointcloud_manifold as pcm
+        >>> metric = pcm.PointCloudStatisticalManifold(2, 1, bandwidth=0.5).metric
+        >>> metric.frechet_mean([[[0], [9]], [[13], [4]]], weights=[3, 1]).round(2).tolist()
+        [[1.0], [10.0]]
         """
         given = self._as_list(points)
         flat = widen(given.detach()).flatten(1)

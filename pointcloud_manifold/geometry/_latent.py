@@ -107,6 +107,16 @@ class PulledBackLatentMetric(GeodesicMetric, CurvatureMixin, RandomMixin):
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data",
     Equations 7 and 8.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> space = pcm.PointCloudStatisticalManifold(1, 1, bandwidth=1.0)
+    >>> latent = pcm.LatentSpace(lambda z: z.sinh()[:, None], 1, space)
+    >>> latent.metric.metric_matrix([1.0]).round(2).tolist()  # cosh(1) ** 2
+    [[2.38]]
+    >>> round(float(latent.metric.dist([0.0], [1.0])), 2)  # sinh(1)
+    1.18
     """
 
     def __init__(

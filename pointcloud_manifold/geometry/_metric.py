@@ -55,7 +55,18 @@ class TensorMetric(RiemannianMetric):
     def inner_product(
         self, tangent_vec_a: Array, tangent_vec_b: Array, base_point: Array = None
     ) -> Array:
-        """Return the inner product ``(...)`` of two tangent vectors, without forming a matrix."""
+        """Return the inner product ``(...)`` of two tangent vectors, without forming a matrix.
+
+        Examples
+        --------
+        Near points that move apart hardly change their density:
+
+        >>> import pointcloud_manifold as pcm
+        >>> metric = pcm.PointCloudStatisticalManifold(2, 1, bandwidth=0.5).metric
+        >>> apart = [[-1.0], [1.0]]
+        >>> metric.inner_product(apart, apart, [[[0.0], [9.0]], [[0.0], [0.2]]]).round(1).tolist()
+        [4.0, 0.3]
+        """
         batch, (a, b, points) = self._flatten(
             tangent_vec_a=tangent_vec_a, tangent_vec_b=tangent_vec_b, base_point=base_point
         )

@@ -1,10 +1,8 @@
 """Either space as a pymanopt manifold, whose gradient is the natural gradient."""
 
-import dataclasses
 import math
 import numbers
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +14,11 @@ from pointcloud_manifold.fisher._clouds import CloudMetric
 from pointcloud_manifold.fisher._pullback import Pullback
 from pointcloud_manifold.geometry._backend import with_autograd
 from pointcloud_manifold.geometry._curvature import precision_of
+from pointcloud_manifold.geometry._damped import Damped
 from pointcloud_manifold.geometry._metric import TensorMetric
 from pointcloud_manifold.geometry._space import OpenSpace
-from pointcloud_manifold.solvers._curvature import FLOORS, Inverse, connection_transposed
+from pointcloud_manifold.solvers._curvature import connection_transposed
+from pointcloud_manifold.solvers._inverse import FLOORS, Inverse
 
 #: A step out of a decoder's domain is halved up to this many times.
 _MAX_HALVINGS = 60
@@ -80,65 +80,13 @@ def to_pymanopt(
     return PymanoptManifold(space, float(damping), as_generator(random_state))
 
 
-@dataclass(frozen=True)
-class _Damped:
-    """The metric ``G + damping s I`` of `to_pymanopt`, as an `InnerProduct`."""
-
-    core: CloudMetric | Pullback
-    damping: float
-    #: The last codes, their clouds and their matrices: optimizers ask for many products at a point.
-    _last: list[tuple[Tensor, ...]] = dataclasses.field(default_factory=list, init=False)
-
-    @property
-    def batch_size(self) -> int:
-        return self.core.batch_size
-
-    def fixed(self, rtol: float = 1.0) -> Self:
-        return dataclasses.replace(self, core=self.core.fixed(rtol))
-
-    def gram(self, points: Tensor, vectors: Tensor) -> Tensor:
-        if isinstance(self.core, Pullback):
-            return vectors @ self.matrix(points) @ vectors.mT
-        shift = self.damping * self.core.ceiling
-        return self.core.gram(points, vectors) + shift * vectors @ vectors.mT
-
-    def apply(self, points: Tensor, vectors: Tensor) -> Tensor:
-        if isinstance(self.core, Pullback):
-            return (self.matrix(points) @ vectors[..., None])[..., 0]
-        return self.core.apply(points, vectors) + self.damping * self.core.ceiling * vectors
-
-    def matrix(self, points: Tensor) -> Tensor:
-        if isinstance(self.core, CloudMetric):
-            return _shifted(self.core.matrix(points), self.damping * self.core.ceiling)
-        with self.core.held():
-            # These show if the decoder has been trained since.
-            clouds = self.core.decoder(torch.cat([points, points + 0.01]).detach())
-            for codes, decoded, matrix in () if points.requires_grad else self._last.copy():
-                if codes.equal(points) and decoded.to(clouds.device).equal(clouds):
-                    return matrix
-            matrix = self.core.matrix(points)
-        mean = matrix.diagonal(0, 1, 2).mean(1, keepdim=True)
-        matrix = _shifted(matrix, self.damping * mean.where(mean > 0, 1.0))
-        self._last[:] = [(points.detach(), clouds.detach(), matrix.detach())]
-        return matrix
-
-    def solve(self, points: Tensor, covectors: Tensor, guess: Tensor, damping: float) -> Tensor:
-        assert isinstance(self.core, CloudMetric), "a latent metric is factorized instead"
-        covectors = covectors - self.damping * self.core.ceiling * guess
-        return self.core.solve(points, covectors, guess, self.damping + damping)
-
-
-def _shifted(matrix: Tensor, shift: Tensor | float) -> Tensor:
-    return matrix.diagonal_scatter(matrix.diagonal(0, 1, 2) + shift, 0, 1, 2)
-
-
 class PymanoptManifold(Manifold):
     """What `to_pymanopt` returns. As in pymanopt, points come before vectors."""
 
     def __init__(self, space: OpenSpace, damping: float, generator: np.random.Generator) -> None:
         super().__init__(f"{type(space).__name__} of shape {space.shape}", space.dim)
         self._space, self._metric, self._generator = space, space.metric, generator
-        self._damped = _Damped(space.metric._core, damping).fixed()
+        self._damped = Damped(space.metric._core, damping).fixed()
         self._last: tuple[Inverse, Tensor, Tensor] | None = None
 
     @property

@@ -116,6 +116,14 @@ class RandomMixin(TensorMetric):
         ----------
         Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data",
         Appendix C.
+
+        Examples
+        --------
+        >>> import pointcloud_manifold as pcm
+        >>> metric = pcm.PointCloudStatisticalManifold(2, 1, bandwidth=0.5).metric
+        >>> walk = metric.random_walk([[0.0], [1.0]], n_steps=3, step_size=0.1, random_state=0)
+        >>> metric.norm(walk[1:] - walk[:-1], (walk[1:] + walk[:-1]) / 2).round(2).tolist()
+        [0.1, 0.1, 0.1]
         """
         n_steps = check_count(n_steps, "n_steps", minimum=0)
         step_size, generator = check_positive(step_size, "step_size"), as_generator(random_state)

@@ -9,7 +9,9 @@ from torch import Tensor
 from pointcloud_manifold.solvers._paths import energy, interpolate
 from pointcloud_manifold.solvers._protocol import Metric
 
-_DAMPING = 1e-3
+#: The least and the most damping of the metric. In many dimensions its weak directions turn at
+#: every kink, and a preconditioner that trusts them takes several times the steps.
+_DAMPING, _MAX_DAMPING = 1e-3, 0.1
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class _Chains:
         diagonal = blocks.diagonal(0, 2, 3)
         typical = diagonal.mean(1, keepdim=True)
         typical = typical + 1e-6 * typical.mean(2, keepdim=True)
-        diagonal += _DAMPING * (diagonal + torch.where(typical > 0, typical, 1.0))
+        damping = min(_MAX_DAMPING, _DAMPING * max(1, blocks.shape[-1] / 8) ** 2)
+        diagonal += damping * (diagonal + torch.where(typical > 0, typical, 1.0))
         softness = torch.linalg.inv(blocks) / (2 * n_segments)
         return cls(softness, torch.linalg.inv(softness.sum(1) * (n_segments // n_knots)))
 

@@ -23,7 +23,15 @@ _CAUSES = {
 
 
 class GeodesicSolver(abc.ABC):
-    """The base class of the solvers that a metric takes as its ``solver``."""
+    """The base class of the solvers that a metric takes as its ``solver``.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> metric = pcm.PointCloudStatisticalManifold(2, 1, bandwidth=0.5).metric
+    >>> isinstance(metric.solver, pcm.solvers.GeodesicSolver)
+    True
+    """
 
     def solve(self, metric: Metric, starts: Tensor, ends: Tensor) -> GeodesicResult:
         """Return the geodesics between the rows of `starts` and `ends`, of shape ``(B, dim)``.

@@ -68,6 +68,14 @@ class Metric(InnerProduct, Protocol):
         """Do the same for the geodesics that leave `starts` with the velocities `vectors`."""
 
 
+class Smooth(Metric, Protocol):
+    """A metric without kinks."""
+
+    @property
+    def sigma(self) -> float:
+        """The least distance over which it changes."""
+
+
 @runtime_checkable
 class Terrain(Metric, Protocol):
     """A metric that is pulled back through a map. It has valleys, and jumps at the map's kinks."""

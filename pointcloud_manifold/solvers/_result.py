@@ -7,7 +7,16 @@ from typing import Any
 
 
 class Status(enum.IntEnum):
-    """How the solver ended for one pair of points."""
+    """How the solver ended for one pair of points.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> metric = pcm.PointCloudStatisticalManifold(2, 1, bandwidth=0.5).metric
+    >>> result = metric.solve_geodesic([[0.0], [1.0]], [[0.0], [2.0]])
+    >>> pcm.solvers.Status(int(result.status)).name
+    'CONVERGED'
+    """
 
     #: The energy is at a minimum, and the length holds under refinement.
     CONVERGED = 0
@@ -37,6 +46,14 @@ class GeodesicResult:
         Evaluations of the energy and its gradient.
     n_segments : array of int, shape (...)
         The segments that the path was optimized on; T is the largest of them.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> metric = pcm.PointCloudStatisticalManifold(2, 1, bandwidth=0.5).metric
+    >>> result = metric.solve_geodesic([[0], [9]], [[[1], [10]], [[2], [11]]])
+    >>> result.length.round(2).tolist(), result.nodes.shape
+    ([2.0, 4.0], (2, 33, 2, 1))
     """
 
     nodes: Any
@@ -57,6 +74,18 @@ class ConvergenceError(RuntimeError):
     ----------
     result
         What it had when it stopped, for all problems of the batch.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> space = pcm.PointCloudStatisticalManifold(1, 1, bandwidth=1.0)
+    >>> latent = pcm.LatentSpace(lambda z: z.sinh()[:, None], 1, space)
+    >>> metric = latent.equip_with_metric(solver=pcm.solvers.SecantSolver(max_iterations=1)).metric
+    >>> try:
+    ...     metric.dist([0.0], [3.0])
+    ... except pcm.ConvergenceError as error:
+    ...     print(pcm.solvers.Status(int(error.result.status)).name)
+    MAX_ITERATIONS
     """
 
     def __init__(self, message: str, result: Any = None) -> None:

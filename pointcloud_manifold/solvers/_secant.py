@@ -78,6 +78,15 @@ class SecantSolver(GeodesicSolver):
         The most evaluations of the energy for one pair, over all refinements.
     max_segments : int
         The most segments of a path. Beyond 128, it is also held to :math:`2^{24}` coordinates.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> space = pcm.PointCloudStatisticalManifold(1, 1, bandwidth=1.0)
+    >>> latent = pcm.LatentSpace(lambda z: z.sinh()[:, None], 1, space)
+    >>> metric = latent.equip_with_metric(solver=pcm.solvers.SecantSolver(rtol=1e-4)).metric
+    >>> round(float(metric.dist([0.0], [1.0])), 3)  # sinh(1)
+    1.175
     """
 
     rtol: float | None = None

@@ -18,9 +18,11 @@ from pointcloud_manifold.solvers._rolling import roll
 from pointcloud_manifold.solvers._stepping import DAMPING, MAX_STEPS, Shot, dot, leapfrog
 
 _FIRST_STEPS = 8
-#: From the first count on, a geodesic is given up if it is lost on two grids in a row; from the
-#: second, also if an error of first order would be too large at `MAX_STEPS`.
-_LOST_STEPS, _HOPELESS_STEPS = 256, 1024
+#: A geodesic that is lost on two grids in a row is given up from the second count on, and in many
+#: dimensions, whose steps are dear, from the first.
+_LOST_STEPS = 32, 256
+#: From here it is also given up if an error of first order would be too large at `MAX_STEPS`.
+_HOPELESS_STEPS = 1024
 #: Two grids can agree by chance, so the two before must have come this near to the tolerance.
 _EARLIER = 5
 #: The relative size of the finite difference in a derivative.
@@ -34,6 +36,7 @@ def _refine(
     integrate: Any = roll if isinstance(metric, Terrain) else leapfrog
     rows, n_steps, parts = torch.arange(len(starts), device=starts.device), _FIRST_STEPS, []
     speeds = metric.gram(starts, velocities[:, None]).flatten().sqrt()
+    patience = min(max(MAX_STEPS // starts.shape[1], _LOST_STEPS[0]), _LOST_STEPS[1])
     coarse = integrate(metric, starts, velocities, n_steps)
     earlier, was_lost = torch.zeros_like(speeds), torch.zeros_like(speeds, dtype=torch.bool)
     while len(rows):
@@ -48,8 +51,9 @@ def _refine(
         # Where the metric fades, ends that are far apart look close; but the length falls short.
         shortfall = 1 - measure(metric, fine.nodes[done], 1).sum(1) / speeds[rows][done]
         lost[done] = shortfall.abs() > 0.05 + rtol
+        lost |= error > speeds[rows].maximum(allowed)
         done &= ~lost
-        failed = lost & was_lost & (taken >= _LOST_STEPS)
+        failed = lost & was_lost & (taken >= patience)
         failed |= ~(error <= allowed * MAX_STEPS / taken) & (taken >= _HOPELESS_STEPS)
         if failed.any() or (taken >= MAX_STEPS and not done.all()):
             raise ConvergenceError(

@@ -42,6 +42,15 @@ class SplineAdamSolver(GeodesicSolver):
     ----------
     Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data",
     Equation 8 and Appendix D.2.
+
+    Examples
+    --------
+    >>> import pointcloud_manifold as pcm
+    >>> space = pcm.PointCloudStatisticalManifold(1, 1, bandwidth=1.0)
+    >>> latent = pcm.LatentSpace(lambda z: z.sinh()[:, None], 1, space)
+    >>> metric = latent.equip_with_metric(solver=pcm.solvers.SplineAdamSolver(n_steps=10)).metric
+    >>> round(float(metric.dist([0.0], [1.0])), 2)  # sinh(1)
+    1.18
     """
 
     n_steps: int = 5000

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.solvers._paths import energy, interpolate, locate
-from pointcloud_manifold.solvers._protocol import Metric
+from pointcloud_manifold.solvers._protocol import Smooth
 
 #: Motions along eigenvalues this far below the metric's scale keep their velocity.
 DAMPING = 1e-6
@@ -15,6 +15,8 @@ MAX_STEPS = 4096
 #: Steps are shortened where a vector changes by more than this many times itself in unit time,
 #: by up to the second factor.
 _CALM, _MAX_SLOWING = 2.0, 1000.0
+#: A path that goes further than this many `sigma` starts with shorter steps, which then grow.
+_FAR = 8.0
 
 
 @dataclass
@@ -40,24 +42,33 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     return torch.linalg.vecdot(a, b)[:, None]
 
 
-def next_step(time: Tensor, vectors: Tensor, rates: Tensor, n_steps: int) -> Tensor:
-    """Return steps ``(B, 1)`` of ``1 / n_steps`` towards time 1, or less where `rates` are high."""
-    haste = rates.abs().amax(1, keepdim=True) / vectors.abs().amax(1, keepdim=True)
-    slowing = (haste / _CALM).nan_to_num(1.0).clamp(1.0, _MAX_SLOWING)
-    return torch.minimum(1 / (n_steps * slowing), 1 - time)
+class Clock:
+    """Chooses steps ``(B, 1)`` towards time 1: of ``1 / n_steps``, or less where that is needed."""
+
+    def __init__(self, metric: Smooth, velocity: Tensor, n_steps: int) -> None:
+        self.time, self._n_steps = torch.zeros_like(velocity[:, :1]), n_steps
+        self._onset = metric.sigma / velocity.abs().amax(1, keepdim=True)
+
+    def step(self, vectors: Tensor, rates: Tensor) -> Tensor:
+        """Return the next steps, for `vectors` that change at `rates`."""
+        haste = rates.abs().amax(1, keepdim=True) / vectors.abs().amax(1, keepdim=True)
+        share = ((self.time + self._onset) * _FAR).clamp(max=1.0)
+        slowing = (haste * share / _CALM).nan_to_num(1.0).clamp(1.0, _MAX_SLOWING)
+        return torch.minimum(share / (self._n_steps * slowing), 1 - self.time)
 
 
-def leapfrog(metric: Metric, start: Tensor, velocity: Tensor, n_steps: int) -> Shot:
+def leapfrog(metric: Smooth, start: Tensor, velocity: Tensor, n_steps: int) -> Shot:
     """Move the point, add the force on its segment to the momentum ``G v``, and solve for v.
 
     Points that nearly meet turn very sharply, so each geodesic chooses its own steps.
     """
     momentum, acceleration = metric.apply(start, velocity), torch.zeros_like(velocity)
-    goal, nodes, times = dot(velocity, momentum), [start], [torch.zeros_like(start[:, :1])]
+    clock = Clock(metric, velocity, n_steps)
+    goal, nodes, times = dot(velocity, momentum), [start], [clock.time]
     for step in range(-1, MAX_STEPS):  # A trial step gives the first one its acceleration.
-        if not (running := times[-1] < 1).any():
+        if not (running := clock.time < 1).any():
             break
-        h = next_step(times[-1], velocity, acceleration, n_steps)
+        h = clock.step(velocity, acceleration)
         point = nodes[-1].addcmul(h, velocity.addcmul(h, acceleration, value=0.5))
         _, gradient = energy(metric, torch.stack([nodes[-1], point], 1))
         pace = h.reciprocal().where(running, 0.0)
@@ -67,7 +78,8 @@ def leapfrog(metric: Metric, start: Tensor, velocity: Tensor, n_steps: int) -> S
         acceleration = (scale * v - velocity) * pace
         if step >= 0:
             velocity, momentum = velocity.addcmul(h, acceleration), scale * p
+            clock.time = clock.time + h
             nodes.append(point)
-            times.append(times[-1] + h)
-    path = torch.stack(nodes, 1).masked_fill_((times[-1] < 1)[..., None], torch.nan)
+            times.append(clock.time)
+    path = torch.stack(nodes, 1).masked_fill_((clock.time < 1)[..., None], torch.nan)
     return Shot(path, torch.cat(times, 1), velocity, momentum)

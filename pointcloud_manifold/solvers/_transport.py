@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.solvers._paths import interpolate, locate
-from pointcloud_manifold.solvers._protocol import Metric, Terrain, shot_groups, solving
+from pointcloud_manifold.solvers._protocol import Metric, Smooth, Terrain, shot_groups, solving
 from pointcloud_manifold.solvers._result import ConvergenceError
 from pointcloud_manifold.solvers._rolling import Plane
-from pointcloud_manifold.solvers._stepping import DAMPING, MAX_STEPS, next_step
+from pointcloud_manifold.solvers._stepping import DAMPING, MAX_STEPS, Clock
 
 _FIRST_STEPS = 16
 
@@ -44,22 +44,23 @@ def _connection(
 
 
 def _follow(
-    metric: Metric, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
+    metric: Smooth, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
 ) -> tuple[Tensor, int]:
     """Carry `vectors` by the midpoint rule; return them and the steps needed, if in bounds."""
-    point, time, rates = nodes[:, 0], times[:, :1], torch.zeros_like(vectors)
+    point, rates = nodes[:, 0], torch.zeros_like(vectors)
+    clock = Clock(metric, (nodes[:, 1] - point) / times[:, 1:2], n_steps)
     for step in range(-1, MAX_STEPS):  # A trial step gives the first one its rates.
-        if not (running := time < 1).any():
+        if not (running := clock.time < 1).any():
             return vectors, step
-        h = next_step(time, vectors, rates, n_steps)
-        ahead = interpolate(nodes, locate(times, time + h))[:, 0]
+        h = clock.step(vectors, rates)
+        ahead = interpolate(nodes, locate(times, clock.time + h))[:, 0]
         middle, halfway = torch.lerp(point, ahead, 0.5), vectors.addcmul(h, rates, value=0.5)
         lowered = _connection(metric.segments, middle, ahead - point, halfway)
         change = metric.solve(middle, lowered, torch.zeros_like(point), DAMPING)
         rates = (-change / h).where(running, 0.0)
         if step >= 0:
-            point, time, vectors = ahead, time + h, vectors.addcmul(h, rates)
-    return vectors, MAX_STEPS + bool((time < 1).any())
+            point, clock.time, vectors = ahead, clock.time + h, vectors.addcmul(h, rates)
+    return vectors, MAX_STEPS + bool((clock.time < 1).any())
 
 
 def _roll(

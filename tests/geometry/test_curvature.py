@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.solvers import _curvature
+from pointcloud_manifold.solvers import _inverse
 from tests import surfaces
 from tests.reference import even_sphere
 from tests.surfaces import FoldedPlane, Sphere, Surface, WarpedSpace
@@ -137,7 +137,7 @@ def test_points_far_apart_are_flat():
 @pytest.mark.parametrize("factorized", [200, 0])
 @pytest.mark.parametrize(("n", "dim", "sigma"), [(3, 1, 0.4), (6, 2, 0.9), (3, 3, 0.7)])
 def test_overlapping_kernels_obey_the_gauss_equation(n, dim, sigma, factorized, monkeypatch):
-    monkeypatch.setattr(_curvature, "MAX_FACTORIZED_DIM", factorized)
+    monkeypatch.setattr(_inverse, "MAX_FACTORIZED_DIM", factorized)
     cloud, a, b, c, w = normal(5, n, dim, seed=3)
     metric, reference = cloud_metric(cloud, sigma), Embedding(cloud, sigma, 0.2 + 0.1 * dim)
     assert_close(metric.sectional_curvature(a, b, cloud), reference.sectional(a, b), 5e-3)
@@ -155,7 +155,7 @@ def test_overlapping_kernels_obey_the_gauss_equation(n, dim, sigma, factorized, 
 
 @pytest.mark.parametrize("factorized", [200, 0])
 def test_a_nearly_singular_metric_is_integrated_more_finely(factorized, monkeypatch):
-    monkeypatch.setattr(_curvature, "MAX_FACTORIZED_DIM", factorized)
+    monkeypatch.setattr(_inverse, "MAX_FACTORIZED_DIM", factorized)
     monkeypatch.setattr("pointcloud_manifold.geometry._curvature._PLANAR_RTOL", 1e-4)  # as in 3-D
     cloud, v = normal(2, 8, 2, seed=7)
     reference = Embedding(cloud, 2.0)
@@ -244,11 +244,11 @@ def test_vectors_that_barely_span_a_plane():
 
 @pytest.mark.parametrize("factorized", [200, 0])
 def test_the_inverse_is_differentiable(factorized, monkeypatch):
-    monkeypatch.setattr(_curvature, "MAX_FACTORIZED_DIM", factorized)
+    monkeypatch.setattr(_inverse, "MAX_FACTORIZED_DIM", factorized)
     core = cloud_metric(normal(2, 2), 0.5)._core.fixed(1e-6)
     points, covectors = torch.from_numpy(normal(2, 1, 4)).unbind()
     assert torch.autograd.gradcheck(
-        lambda x, p: _curvature.Inverse(core, x, 1e-10)(p),
+        lambda x, p: _inverse.Inverse(core, x, 1e-10)(p),
         (points.requires_grad_(), covectors.requires_grad_()),
         atol=1e-3,
     )
@@ -257,7 +257,7 @@ def test_the_inverse_is_differentiable(factorized, monkeypatch):
 @pytest.mark.parametrize("factorized", [200, 0])
 @pytest.mark.parametrize("cause", ["coincident", "points", "decoder"])
 def test_a_singular_metric_is_refused(cause, factorized, monkeypatch):
-    monkeypatch.setattr(_curvature, "MAX_FACTORIZED_DIM", factorized)
+    monkeypatch.setattr(_inverse, "MAX_FACTORIZED_DIM", factorized)
     point, a, b = normal(3, 3, 2)
     metric = cloud_metric(point, 0.5, quadrature="points" if cause == "points" else "integral")
     if cause == "coincident":

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pointcloud_manifold as pcm
 from tests.reference import fisher_gram
+from tests.surfaces import network_in_training, state
 
 SPACE = pcm.PointCloudStatisticalManifold(10, 2, bandwidth=0.2)
 A, B = np.array([0.3, -0.4]), np.array([-0.5, 0.6])
@@ -19,23 +20,7 @@ A, B = np.array([0.3, -0.4]), np.array([-0.5, 0.6])
 
 @pytest.fixture
 def decoder():
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        layers = [nn.Linear(2, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(), nn.Linear(32, 20)]
-        network = nn.Sequential(*layers, nn.Unflatten(1, (10, 2))).float()
-        network(torch.randn(8, 2).float())
-    network[2].eval()
-    network[0].bias.requires_grad_(False)
-    return network
-
-
-def state(network):
-    return (
-        {name: value.tolist() for name, value in network.state_dict().items()},
-        [module.training for module in network.modules()],
-        [(x.dtype, x.requires_grad, x.grad) for x in network.parameters()],
-        torch.get_rng_state().tolist(),
-    )
+    return network_in_training()
 
 
 def test_the_metric_is_the_pull_back_of_the_evaluation_mode(decoder):

@@ -41,7 +41,30 @@ def test_exp_is_refracted_at_kinks():
     metric, (a, v, _) = latent_space(surface).metric, draw(surface, 12, size=1.0)
     v = np.asarray(metric.normalize(v, a))
     expected = surface.unfold(a) + push(surface.unfold, a, v)
-    np.testing.assert_allclose(surface.unfold(np.asarray(metric.exp(v, a))), expected, atol=2e-2)
+    np.testing.assert_allclose(surface.unfold(np.asarray(metric.exp(v, a))), expected, atol=2e-3)
+
+
+def test_exp_and_transport_cross_many_kinks():
+    """A ReLU network onto all clouds only changes their coordinates."""
+    rng, cloud = np.random.default_rng(0), np.array([[0, 0], [1.1, 0.1], [0.4, 1]])
+    first, bias, second = (torch.tensor(rng.normal(size=x)) for x in [(6, 200), 200, (200, 6)])
+
+    def decoder(z):
+        bends = ((z @ first + bias / 3).relu() - (bias / 3).relu()) @ second / 120
+        return torch.from_numpy(cloud) + (z + bends).view(-1, 3, 2)
+
+    space = pcm.PointCloudStatisticalManifold(3, 2, 0.5)
+    latent, a, (v, w) = pcm.LatentSpace(decoder, 6, space), np.zeros(6), rng.normal(size=(2, 6)) / 4
+
+    def image(z):
+        return np.asarray(latent.decode(z))
+
+    end, direction = latent.metric.exp(v, a), push(image, a, v)
+    assert ((torch.as_tensor(end) @ first + bias / 3) * bias < 0).sum() >= 50
+    np.testing.assert_allclose(image(end), space.metric.exp(direction, cloud), atol=2e-3)
+    expected = space.metric.parallel_transport(push(image, a, w), cloud, direction)
+    carried = latent.metric.parallel_transport(w, a, v)
+    np.testing.assert_allclose(push(image, end, carried), expected, atol=3e-3)
 
 
 def test_a_shot_out_of_the_domain_raises():

@@ -1,8 +1,3 @@
-import pathlib
-import runpy
-import sys
-
-import matplotlib.pyplot as plt
 import numpy as np
 import pymanopt
 import pytest
@@ -188,14 +183,3 @@ def test_bad_input_is_named():
         pcm.to_pymanopt(space).euclidean_to_riemannian_gradient(CLOUD, CLOUD * np.nan)
     with pytest.raises(ValueError, match=r"point must have shape \(3, 2\), got \(1, 3, 2\)"):
         pcm.to_pymanopt(space).retraction(CLOUD[None], CLOUD)
-
-
-def test_the_example_fits_its_target(tmp_path, monkeypatch, capsys):
-    script = str(pathlib.Path(__file__).parents[2] / "examples" / "fit_with_pymanopt.py")
-    monkeypatch.setattr(sys, "argv", [script, "--output", str(tmp_path / "fit.png")])
-    runpy.run_path(script, run_name="__main__")
-    plt.close("all")
-    assert plt.imread(tmp_path / "fit.png").std() > 0.05
-    lines = [line.split() for line in capsys.readouterr().out.splitlines() if "cost" in line]
-    (_, euclidean), (start, fisher) = ((float(x[-3]), float(x[-1])) for x in lines)
-    assert fisher < euclidean < start

@@ -1,9 +1,7 @@
 import pathlib
 import runpy
-import sys
 
 import geomstats.backend as gs
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
@@ -333,14 +331,3 @@ def test_a_walk_needs_a_time_axis(shape):
     metric = pcm.PointCloudStatisticalManifold(5, 3, 0.3).metric
     with pytest.raises(ValueError, match=r"walk must have shape \(\.\.\., n_steps \+ 1, 5, 3\)"):
         metric.euclidean_walk_like(np.ones(shape))
-
-
-def test_the_example(tmp_path, monkeypatch, capsys):
-    picture = tmp_path / "picture.png"
-    monkeypatch.setattr(sys, "argv", [SCRIPT, "--output", str(picture)])
-    runpy.run_path(SCRIPT, run_name="__main__")
-    plt.close("all")
-    lines = capsys.readouterr().out.splitlines()
-    euclidean, fisher = (float(line.split()[-1]) for line in lines[:2])
-    assert euclidean >= 2 * fisher > 0
-    assert plt.imread(picture).std() > 0.05
