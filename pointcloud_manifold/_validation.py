@@ -36,9 +36,9 @@ def as_real(value: Any, name: str) -> Tensor:
             value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
-    elif value.layout != torch.strided or value.is_meta or value.is_nested:
-        kind = "meta" if value.is_meta else "nested" if value.is_nested else value.layout
-        raise ValueError(f"{name} must be a dense tensor that holds numbers, got a {kind} one")
+    elif value.layout != torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise ValueError(f"{name} must be a dense tensor, got a {kind} one")
     if value.is_complex():
         raise ValueError(f"{name} must be real, got {value.dtype}")
     if value.dtype not in (torch.float32, torch.float64):
@@ -49,6 +49,8 @@ def as_real(value: Any, name: str) -> Tensor:
 def as_tensor(value: Any, name: str) -> Tensor:
     """Return `value` as :func:`as_real` does, if it is finite."""
     value = as_real(value, name)
+    if value.is_meta:
+        raise ValueError(f"{name} must hold numbers, got a tensor on the meta device")
     # A sum is far cheaper than isfinite, and finite whenever no closer look is needed.
     if not math.isfinite(value.detach().sum()) and not value.isfinite().all():
         index = tuple((~value.isfinite()).nonzero()[0].tolist())
