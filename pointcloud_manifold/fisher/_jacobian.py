@@ -1,4 +1,4 @@
-"""Two ways to a function's values and its Jacobian-vector products, both with a graph."""
+"""Ways to a function's values and its Jacobian-vector products."""
 
 import contextlib
 import functools
@@ -20,12 +20,26 @@ def by_two_backward_passes(
     function: Function, codes: Tensor, directions: Tensor, create_graph: bool = True
 ) -> tuple[Tensor, Tensor]:
     """Differentiate the backward pass, which is linear in the gradient that it is given."""
+    values, pulled, slot = _pull_back(function, codes)
+    return values, torch.autograd.grad(pulled, slot, directions, create_graph=create_graph)[0]
+
+
+def by_shared_passes(
+    function: Function, codes: Tensor, directions: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Do the same for `directions` ``(B, m, dim)``, without a graph; only one pass is repeated."""
+    values, pulled, slot = _pull_back(function, codes)
+    push = torch.vmap(lambda rows: torch.autograd.grad(pulled, slot, rows)[0], 1, 1)
+    return values.detach(), push(directions)
+
+
+def _pull_back(function: Function, codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     with PlainNormalization():
         values = function(codes.requires_grad_())
     slot = torch.zeros_like(values, requires_grad=True)
     with _watching_custom_functions(values, codes):
         (pulled,) = torch.autograd.grad(values, codes, slot, create_graph=True)
-    return values, torch.autograd.grad(pulled, slot, directions, create_graph=create_graph)[0]
+    return values, pulled, slot
 
 
 def by_forward_mode(function: Function, codes: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
