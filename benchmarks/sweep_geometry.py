@@ -234,7 +234,7 @@ def clouds():
         return solver_calls(space.metric, a, b, v, w)
 
     largest = dict.fromkeys(calls_at(20), 200) | {"dist": 2000, "random_walk of 5": 20_000}
-    largest |= dict.fromkeys(["geodesic_equation", "sectional_curvature", "exp"], 2000)
+    largest |= dict.fromkeys(["geodesic_equation", "sectional_curvature", "log_volume_element"], 2000)
     table("seconds, by points", calls_at, [20, 200, 2000, 20_000], largest)
 
 

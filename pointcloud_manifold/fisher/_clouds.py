@@ -21,6 +21,8 @@ _RESIDUAL = 1e-6
 #: Systems up to the first size are factorized at once; up to the second, if iterating is too slow.
 _SMALL, _MEDIUM = 200, 6144
 _MAX_ITERATIONS = 20_000
+#: Forming and factorizing a matrix costs up to about this many products.
+_MATRIX_COST = 200
 #: Entries of the matrices that are factorized at once.
 _MATRIX_ENTRIES = 2**24
 #: The quadrature of shots and short paths, whose forces amplify a lattice's ripple.
@@ -103,7 +105,11 @@ class CloudMetric:
             lambda rows, x: metric.apply(points[rows], x) + shift * x,
             targets,
             _RESIDUAL * torch.maximum(covectors.norm(dim=1), targets.norm(dim=1)),
-            0 if size <= _SMALL else size // 6 if size <= _MEDIUM else _MAX_ITERATIONS,
+            0
+            if size <= _SMALL
+            else min(size // 6, _MATRIX_COST)
+            if size <= _MEDIUM
+            else _MAX_ITERATIONS,
         )
         if size > _MEDIUM and len(rows):
             raise ValueError(

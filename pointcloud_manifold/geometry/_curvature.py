@@ -17,6 +17,8 @@ from pointcloud_manifold.solvers._protocol import InnerProduct
 _PLANAR_RTOL, _SOLID_RTOL = 1e-6, 1e-4
 #: The most entries, over a whole batch, of a tensor with three or four indices.
 MAX_TENSOR_ENTRIES = 2**24
+#: Matrices of more entries than this, over a batch, are formed only if they are asked for.
+_QUICK_ENTRIES = 6144**2
 
 
 def precision_of(core: InnerProduct, points: Tensor) -> torch.dtype:
@@ -219,13 +221,19 @@ class CurvatureMixin(TensorMetric):
         batch, tensors = self._flatten(**vectors, base_point=base_point)
         *flat, points = map(widen, tensors)
         core = self._core
-        dense = dense or isinstance(core, Pullback)  # whose every product forms the matrix anyway
+        # Every product with a pull-back forms its matrix anyway.
+        dense = dense or isinstance(core, Pullback) or self._has_quick_matrix(points)
         precision = precision_of(core, points)
         return (
             batch,
             accurate_inverse(core, points, self._smooth_rtol, precision, dense),
             flat,
         )
+
+    def _has_quick_matrix(self, points: Tensor) -> bool:
+        """Tell whether forming and factorizing the clouds' matrices beats iterating."""
+        lattice = self._space.kernel == "gaussian" and self._space.ambient_dim <= 3
+        return lattice and points.numel() * points.shape[1] <= _QUICK_ENTRIES
 
     @property
     def _smooth_rtol(self) -> float:

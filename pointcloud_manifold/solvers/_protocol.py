@@ -75,6 +75,10 @@ class Smooth(Metric, Protocol):
     def sigma(self) -> float:
         """The least distance over which it changes."""
 
+    @property
+    def ceiling(self) -> float:
+        """The bound on its eigenvalues, and the scale of `solve`."""
+
 
 @runtime_checkable
 class Terrain(Metric, Protocol):

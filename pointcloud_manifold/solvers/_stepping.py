@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pointcloud_manifold.solvers._paths import energy, interpolate, locate
 from pointcloud_manifold.solvers._protocol import Smooth
+from pointcloud_manifold.solvers._tracking import Tracker
 
 #: Motions along eigenvalues this far below the metric's scale keep their velocity.
 DAMPING = 1e-6
@@ -63,7 +64,7 @@ def leapfrog(metric: Smooth, start: Tensor, velocity: Tensor, n_steps: int) -> S
     Points that nearly meet turn very sharply, so each geodesic chooses its own steps.
     """
     momentum, acceleration = metric.apply(start, velocity), torch.zeros_like(velocity)
-    clock = Clock(metric, velocity, n_steps)
+    clock, solve = Clock(metric, velocity, n_steps), Tracker(metric, DAMPING)
     goal, nodes, times = dot(velocity, momentum), [start], [clock.time]
     for step in range(-1, MAX_STEPS):  # A trial step gives the first one its acceleration.
         if not (running := clock.time < 1).any():
@@ -73,7 +74,7 @@ def leapfrog(metric: Smooth, start: Tensor, velocity: Tensor, n_steps: int) -> S
         _, gradient = energy(metric, torch.stack([nodes[-1], point], 1))
         pace = h.reciprocal().where(running, 0.0)
         p = momentum.addcmul(gradient.sum(1), pace, value=0.5)
-        v = metric.solve(point, p, velocity, DAMPING)
+        v = solve(point, p, velocity)
         scale = (goal / dot(v, p)).sqrt().nan_to_num(1.0, 1.0)
         acceleration = (scale * v - velocity) * pace
         if step >= 0:

@@ -11,8 +11,9 @@ from pointcloud_manifold.solvers._protocol import Metric, Smooth, Terrain, shot_
 from pointcloud_manifold.solvers._result import ConvergenceError
 from pointcloud_manifold.solvers._rolling import Plane
 from pointcloud_manifold.solvers._stepping import DAMPING, MAX_STEPS, Clock
+from pointcloud_manifold.solvers._tracking import Tracker
 
-_FIRST_STEPS = 16
+_FIRST_STEPS = 8
 
 
 def _norm(metric: Metric, points: Tensor, vectors: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ def _follow(
     metric: Smooth, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
 ) -> tuple[Tensor, int]:
     """Carry `vectors` by the midpoint rule; return them and the steps needed, if in bounds."""
-    point, rates = nodes[:, 0], torch.zeros_like(vectors)
+    point, rates, solve = nodes[:, 0], torch.zeros_like(vectors), Tracker(metric, DAMPING)
     clock = Clock(metric, (nodes[:, 1] - point) / times[:, 1:2], n_steps)
     for step in range(-1, MAX_STEPS):  # A trial step gives the first one its rates.
         if not (running := clock.time < 1).any():
@@ -56,7 +57,7 @@ def _follow(
         ahead = interpolate(nodes, locate(times, clock.time + h))[:, 0]
         middle, halfway = torch.lerp(point, ahead, 0.5), vectors.addcmul(h, rates, value=0.5)
         lowered = _connection(metric.segments, middle, ahead - point, halfway)
-        change = metric.solve(middle, lowered, torch.zeros_like(point), DAMPING)
+        change = solve(middle, lowered, torch.zeros_like(point))
         rates = (-change / h).where(running, 0.0)
         if step >= 0:
             point, clock.time, vectors = ahead, clock.time + h, vectors.addcmul(h, rates)
@@ -102,20 +103,24 @@ def transport(
     share, rest = _split(metric, starts, vectors, first)
     length, carried = _norm(metric, starts, rest), torch.full_like(vectors, torch.nan)
     follow: Any = _roll if isinstance(metric, Terrain) else _follow
+
+    def mended(rows: Tensor, rests: Tensor) -> Tensor:
+        _, rests = _split(metric, ends[rows], rests, last[rows])
+        return rests * (length[rows] / _norm(metric, ends[rows], rests)).nan_to_num(1.0, 1.0)
+
+    size, coarse = _norm(metric, starts, vectors), carried.clone()
     for rows, variant in shot_groups(metric, starts, first):
-        n_steps = round(1 / float(times[rows].diff().amax(1).min()))
-        if isinstance(metric, Terrain):  # Rolling needs far fewer steps than made the path.
-            n_steps = max(min(n_steps, _FIRST_STEPS), n_steps // 4)
+        # Carrying a vector takes fewer steps than finding its path did.
+        n_steps = max(_FIRST_STEPS, round(0.25 / float(times[rows].diff().amax(1).min())))
         while len(rows):
-            finer, taken = follow(variant, rest[rows], nodes[rows], times[rows], n_steps)
-            known = finer.isfinite().all(1, keepdim=True) & (taken <= MAX_STEPS)
-            _, finer = _split(metric, ends[rows], finer.where(known, 0.0), last[rows])
-            finer *= (length[rows] / _norm(metric, ends[rows], finer)).nan_to_num(1.0, 1.0)
-            finer += share[rows] * last[rows]
-            gaps = finer - carried[rows]
-            carried[rows] = finer.where(known, torch.nan)
-            error, size = (_norm(metric, ends[rows], x.nan_to_num()) for x in (gaps, finer))
-            done = known & gaps.isfinite().all(1, keepdim=True) & (error <= rtol * size)
+            fine, taken = follow(variant, rest[rows], nodes[rows], times[rows], n_steps)
+            known = fine.isfinite().all(1, keepdim=True) & (taken <= MAX_STEPS)
+            fine = mended(rows, fine.where(known, 0.0))
+            gaps, coarse[rows] = fine - coarse[rows], fine.where(known, torch.nan)
+            done, gaps = known & gaps.isfinite().all(1, keepdim=True), gaps.nan_to_num()
+            done &= _norm(metric, ends[rows], gaps) <= rtol * size[rows]
+            better = mended(rows, fine + gaps / 3)  # Richardson's extrapolation
+            carried[rows] = (share[rows] * last[rows] + better).where(known, torch.nan)
             rows, n_steps = rows[~done[:, 0]], 2 * n_steps
             if len(rows) and taken >= MAX_STEPS:
                 raise ConvergenceError(

@@ -67,13 +67,13 @@ def clouds():
 
 
 def latent():
-    """Codes for two overlapping kernels, each on a sphere of its own."""
+    """Codes for two overlapping kernels, each on the shadow of a sphere of its own."""
     sphere = Sphere()
 
     def decoder(z):
-        return torch.cat([sphere(z), 0.5 * sphere(z.flip(1) + 0.3)], 1)
+        return torch.cat([sphere(z), 0.5 * sphere(z.flip(1) + 0.3)], 1)[..., :2]
 
-    space = pcm.LatentSpace(decoder, 2, pcm.PointCloudStatisticalManifold(2, 3, bandwidth=1.0))
+    space = pcm.LatentSpace(decoder, 2, pcm.PointCloudStatisticalManifold(2, 2, bandwidth=1.0))
     return NearbyData(space, [0.2, -0.1], 0.4)
 
 

@@ -22,6 +22,12 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape)
 
 
+def factorize_up_to(dim, monkeypatch):
+    """Let a small problem take the route of a large one."""
+    monkeypatch.setattr(_inverse, "MAX_FACTORIZED_DIM", dim)
+    monkeypatch.setattr("pointcloud_manifold.geometry._curvature._QUICK_ENTRIES", 0)
+
+
 def assert_close(found, expected, rtol=1e-3):
     """Entries may err by `rtol` of the largest."""
     found, expected = np.asarray(found), np.asarray(expected)
@@ -137,7 +143,7 @@ def test_points_far_apart_are_flat():
 @pytest.mark.parametrize("factorized", [200, 0])
 @pytest.mark.parametrize(("n", "dim", "sigma"), [(3, 1, 0.4), (6, 2, 0.9), (3, 3, 0.7)])
 def test_overlapping_kernels_obey_the_gauss_equation(n, dim, sigma, factorized, monkeypatch):
-    monkeypatch.setattr(_inverse, "MAX_FACTORIZED_DIM", factorized)
+    factorize_up_to(factorized, monkeypatch)
     cloud, a, b, c, w = normal(5, n, dim, seed=3)
     metric, reference = cloud_metric(cloud, sigma), Embedding(cloud, sigma, 0.2 + 0.1 * dim)
     assert_close(metric.sectional_curvature(a, b, cloud), reference.sectional(a, b), 5e-3)
@@ -155,7 +161,7 @@ def test_overlapping_kernels_obey_the_gauss_equation(n, dim, sigma, factorized, 
 
 @pytest.mark.parametrize("factorized", [200, 0])
 def test_a_nearly_singular_metric_is_integrated_more_finely(factorized, monkeypatch):
-    monkeypatch.setattr(_inverse, "MAX_FACTORIZED_DIM", factorized)
+    factorize_up_to(factorized, monkeypatch)
     monkeypatch.setattr("pointcloud_manifold.geometry._curvature._PLANAR_RTOL", 1e-4)  # as in 3-D
     cloud, v = normal(2, 8, 2, seed=7)
     reference = Embedding(cloud, 2.0)
@@ -199,6 +205,7 @@ def test_a_decoder_to_clouds_has_the_curvature_of_its_image():
 def test_large_clouds_need_no_matrix(monkeypatch):
     cloud = even_sphere(512)
     metric = pcm.PointCloudStatisticalManifold.from_clouds(cloud).metric
+    factorize_up_to(200, monkeypatch)
     monkeypatch.delattr("pointcloud_manifold.fisher._form.FisherForm.matrix")
     v, push = np.asarray(metric.geodesic_equation(np.stack([cloud, normal(512, 3)])))
     before, after = (metric.squared_norm(v + t * push, cloud + t * v) for t in (-1e-4, 1e-4))
@@ -206,8 +213,11 @@ def test_large_clouds_need_no_matrix(monkeypatch):
     assert abs(after - before) < 0.05 * abs(faster - slower)  # a geodesic keeps its speed
 
 
-def test_curvature_of_a_large_cloud_is_that_of_its_moving_part(monkeypatch):
-    monkeypatch.delattr("pointcloud_manifold.fisher._form.FisherForm.matrix")
+@pytest.mark.parametrize("dense", [False, True])
+def test_curvature_of_a_large_cloud_is_that_of_its_moving_part(dense, monkeypatch):
+    if not dense:
+        factorize_up_to(200, monkeypatch)
+        monkeypatch.delattr("pointcloud_manifold.fisher._form.FisherForm.matrix")
     part, (cloud, a, b) = normal(3, 3, 2), np.zeros((3, 512, 2))
     cloud[:, 0], cloud[:, 1] = 20 + 1.5 * np.stack(np.divmod(np.arange(512), 23))
     cloud[:3], a[:3], b[:3] = part
@@ -244,7 +254,7 @@ def test_vectors_that_barely_span_a_plane():
 
 @pytest.mark.parametrize("factorized", [200, 0])
 def test_the_inverse_is_differentiable(factorized, monkeypatch):
-    monkeypatch.setattr(_inverse, "MAX_FACTORIZED_DIM", factorized)
+    factorize_up_to(factorized, monkeypatch)
     core = cloud_metric(normal(2, 2), 0.5)._core.fixed(1e-6)
     points, covectors = torch.from_numpy(normal(2, 1, 4)).unbind()
     assert torch.autograd.gradcheck(
@@ -257,7 +267,7 @@ def test_the_inverse_is_differentiable(factorized, monkeypatch):
 @pytest.mark.parametrize("factorized", [200, 0])
 @pytest.mark.parametrize("cause", ["coincident", "points", "decoder"])
 def test_a_singular_metric_is_refused(cause, factorized, monkeypatch):
-    monkeypatch.setattr(_inverse, "MAX_FACTORIZED_DIM", factorized)
+    factorize_up_to(factorized, monkeypatch)
     point, a, b = normal(3, 3, 2)
     metric = cloud_metric(point, 0.5, quadrature="points" if cause == "points" else "integral")
     if cause == "coincident":
@@ -272,6 +282,14 @@ def test_a_singular_metric_is_refused(cause, factorized, monkeypatch):
     ):
         with pytest.raises(ValueError, match="singular at base_point"):
             call()
+
+
+@pytest.mark.parametrize("gap", [0.0, 1e-6])
+def test_so_is_one_whose_eigenvalues_are_only_estimated(gap):
+    cloud = np.arange(700.0)[:, None]
+    cloud[1] = gap
+    with pytest.raises(ValueError, match="singular at base_point"):
+        cloud_metric(cloud, 0.4).log_volume_element(cloud)
 
 
 def test_a_volume_out_of_range_points_to_its_logarithm():
