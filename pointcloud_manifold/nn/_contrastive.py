@@ -118,9 +118,16 @@ class ContrastiveLoss(nn.Module):
         Returns
         -------
         Tensor, shape ()
+
+        Raises
+        ------
+        ValueError
+            If the loss is not finite. In float16 training it is returned instead, so that a
+            ``GradScaler`` can skip a step that overflowed.
         """
         loss = self.unchecked(first, second, labels, random_state)
-        if not loss.isfinite():  # All ranks have the same loss, and so raise together.
+        # All ranks have the same loss, and so raise together.
+        if not _may_be_skipped(loss, first, second) and not loss.isfinite():
             size = as_real(first, "first").abs().maximum(as_real(second, "second").abs()).max()
             raise ValueError(
                 "first and second must be finite, as must their squares over the temperature, got "
@@ -192,6 +199,15 @@ def code_features(codes: Tensor, metric: str, directions: Tensor | None) -> Tens
         return nn.functional.normalize(codes / sizes.where(sizes > 0, 1), dim=1) / math.sqrt(2)
     assert directions is not None
     return quantile_features(codes.unflatten(1, (-1, directions.shape[1])), directions.to(codes))
+
+
+def _may_be_skipped(loss: Tensor, *codes: Tensor) -> bool:
+    """Whether this is training in float16, whose loop expects a step to overflow at times."""
+    kind = loss.device.type
+    return loss.requires_grad and (
+        any(isinstance(x, Tensor) and x.dtype == torch.half for x in codes)
+        or (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.half)
+    )
 
 
 def _as_classes(labels: Tensor, like: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn._layers import (
     as_codes,
+    check_grid_size,
     check_widths,
     flat_clouds,
     he_linear,
@@ -18,6 +19,7 @@ from pointcloud_manifold.nn._layers import (
     linear,
     relu_layers,
 )
+from pointcloud_manifold.nn._stock import is_stock
 from pointcloud_manifold.ops.folding import can_fold, fold_along
 from pointcloud_manifold.ops.graph import flat_rows, knn_graph
 from pointcloud_manifold.ops.neighbor_pooling import max_over_neighbors
@@ -162,7 +164,7 @@ class FoldingNetDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.latent_dim = check_count(latent_dim, "latent_dim")
-        self.n_points = check_count(n_points, "n_points")
+        self.n_points = check_grid_size(n_points)
         self.ambient_dim = check_count(ambient_dim, "ambient_dim")
         sizes = [*check_widths(widths, "widths", allow_empty=False), self.ambient_dim]
         side, nodes = _grid_nodes(self.n_points)
@@ -215,19 +217,24 @@ class _Fold(nn.Module):
 
     def forward(self, codes: Tensor, points: Tensor) -> Tensor:
         shifts = self.of_code(codes)
-        # The short cut calls no layer, so it would pass over hooks, such as those of pruning.
-        if len(self.hidden) == 2 and not any(map(_is_hooked, self.modules())):
+        if self._has_two_stock_layers():
             layer = cast(nn.Linear, self.hidden[0])
             flat = points if points.ndim == 2 else points.reshape(-1, *points.shape[-2:])
-            inputs = flat, self.of_point.weight, shifts.reshape(-1, layer.in_features), layer.weight
-            if can_fold(*inputs, self.output.weight):
-                order = _to_and_fro(points.shape[-2])
-                folded = fold_along(order, *inputs, layer.bias, self.output.weight)
+            entry = flat, self.of_point.weight, shifts.reshape(-1, layer.in_features)
+            inputs = *entry, layer.weight, layer.bias, self.output.weight
+            if can_fold(*inputs):
+                folded = fold_along(_to_and_fro(points.shape[-2]), *inputs)
                 return (folded + self.output.bias).view(*codes.shape[:-1], *folded.shape[1:])
         first = (self.of_point(points) + shifts.unsqueeze(-2)).relu_()
         # On more than two axes, an in-place ReLU would act on a view, and be slow to differentiate.
         return self.output(self.hidden(first.flatten(0, -2))).unflatten(0, first.shape[:-1])
 
-
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
+    def _has_two_stock_layers(self) -> bool:
+        """Whether the short cut, which calls no layer, computes what the layers would."""
+        if not (is_stock(self.hidden, nn.Sequential) and len(self.hidden) == 2):
+            return False
+        layer, activation = self.hidden
+        biased = [(self.of_point, False), (layer, True), (self.output, True)]
+        return is_stock(activation, nn.ReLU) and all(
+            is_stock(x, nn.Linear) and (x.bias is not None) == has_bias for x, has_bias in biased
+        )

@@ -13,6 +13,7 @@ from pointcloud_manifold._validation import (
     as_tensor,
     check_choice,
     check_count,
+    check_flag,
     check_positive,
 )
 from pointcloud_manifold.fisher._form import EuclideanForm, FisherForm
@@ -31,6 +32,9 @@ _MAX_DIRECTIONS = 2**14
 _DIRECTIONS_AT_ONCE = 64
 #: Fewer samples would say little about the scale c.
 _MIN_SAMPLES = 8
+_MAX_SAMPLES = 2**20
+#: In a bandwidth of more than this many times the clouds, the metric's gradient would overflow.
+_MAX_BANDWIDTH = 1e15
 
 
 class IsometricRegularizer(nn.Module):
@@ -69,7 +73,8 @@ class IsometricRegularizer(nn.Module):
         either. With None, the z are the codes themselves.
     n_samples : int, optional
         The number of z to draw. By default the codes are paired off, which gives half the batch's
-        size, but at least 8 are drawn. More cost more time, and make the gradient less noisy.
+        size, but at least 8 are drawn. More, up to 1,048,576, cost more time, and make the
+        gradient less noisy.
     synchronize : bool, default=True
         Under ``torch.distributed``, treat the batches of all ranks as one. All ranks must then
         make each call. Calls in evaluation mode or without gradients always stand alone.
@@ -125,7 +130,10 @@ class IsometricRegularizer(nn.Module):
         if n_samples is not None and mixup is None:
             raise ValueError("n_samples needs mixup: without it, the samples are the codes")
         self.n_samples = None if n_samples is None else check_count(n_samples, "n_samples", 2)
-        self.scale_free, self.mixup, self.synchronize = bool(scale_free), mixup, bool(synchronize)
+        if (self.n_samples or 0) > _MAX_SAMPLES:
+            raise ValueError(f"n_samples must be at most {_MAX_SAMPLES:,}, got {n_samples}")
+        self.scale_free, self.mixup = check_flag(scale_free, "scale_free"), mixup
+        self.synchronize = check_flag(synchronize, "synchronize")
         self.distortion: Tensor | None = None
         self._matrices: Tensor | None = None
         self._generator = as_generator(random_state)
@@ -142,7 +150,7 @@ class IsometricRegularizer(nn.Module):
                 "only a scale-free regularizer with a bandwidth has a default weight: give one"
             )
         weight = 10 if self.form in ("auto", "probe") else min(10, 50 / dim)
-        return weight * self.bandwidth**2
+        return weight * (self.bandwidth * self.bandwidth)
 
     @property
     def condition_number(self) -> Tensor | None:
@@ -269,8 +277,15 @@ class IsometricRegularizer(nn.Module):
 
     def _push(self, decoder: Function, codes: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         clouds, images = push_forward(decoder, codes, directions)
-        length = self._length
-        return (clouds, images) if length == 1 else (clouds / length, images / length)
+        if (length := self._length) == 1:
+            return clouds, images
+        size = max(float(x.detach().abs().max()) for x in (clouds, images))
+        if 0 < size * _MAX_BANDWIDTH < length:
+            raise ValueError(
+                f"bandwidth is too large for the decoded clouds, of size {size:.3g}: expected at "
+                f"most {_MAX_BANDWIDTH:g} times that, got {self.bandwidth:.3g}"
+            )
+        return clouds / length, images / length
 
     def _form(self, clouds: Tensor) -> Any:
         if self.bandwidth is None or self.metric == "euclidean":

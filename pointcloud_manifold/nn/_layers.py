@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_count
-from pointcloud_manifold.ops.skinny import skinny_linear
 
 #: 8 GiB in single precision, and four times that in training.
 _MAX_WEIGHTS = 2**31
+#: Laying out a grid of so many points takes a few GiB.
+_MAX_GRID = 2**26
 
 
 def check_widths(widths: Sequence[int], name: str, *, allow_empty: bool = True) -> list[int]:
@@ -61,6 +62,13 @@ def _like_weights(value: Tensor, name: str, network: nn.Module) -> Tensor:
     return value if mixed and torch.is_autocast_enabled(value.device.type) else value.to(weight)
 
 
+def check_grid_size(n_points: int) -> int:
+    """Return `n_points`, if a decoder's grid of so many would fit in memory."""
+    if (count := check_count(n_points, "n_points")) > _MAX_GRID:
+        raise ValueError(f"n_points must be at most {_MAX_GRID:,}, got {count:,}")
+    return count
+
+
 def check_size(*sizes: int) -> None:
     """Refuse a layer of `sizes` whose weights would not fit in memory."""
     if math.prod(sizes) > _MAX_WEIGHTS:
@@ -71,18 +79,10 @@ def check_size(*sizes: int) -> None:
         )
 
 
-class Linear(nn.Linear):
-    """Torch's layer, made quicker for a batch of a few rows. Checkpoints compare its name."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply the layer."""
-        return skinny_linear(input, self.weight, self.bias)
-
-
 def linear(n_in: int, n_out: int, dtype: torch.dtype, rng: torch.Generator | None) -> nn.Linear:
     """Return a layer initialized as torch's own is, but from `rng`."""
     check_size(n_in, n_out)
-    layer = nn.utils.skip_init(Linear, n_in, n_out, dtype=dtype)
+    layer = nn.utils.skip_init(nn.Linear, n_in, n_out, dtype=dtype)
     bound = 1 / math.sqrt(n_in)
     for parameter in layer.parameters():
         nn.init.uniform_(parameter, -bound, bound, generator=rng)
@@ -100,7 +100,7 @@ def he_linear(
 ) -> nn.Linear:
     """Return a layer that keeps the size of its input through a leaky ReLU of that `slope`."""
     check_size(n_in, n_out)
-    layer = nn.utils.skip_init(Linear, n_in, n_out, bias=bias, dtype=dtype)
+    layer = nn.utils.skip_init(nn.Linear, n_in, n_out, bias=bias, dtype=dtype)
     nn.init.kaiming_uniform_(layer.weight, slope, generator=rng)
     if bias:
         bound = 1 / math.sqrt(n_in)

@@ -13,6 +13,7 @@ from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn._batch_norm import fold, point_moments, row_moments, scale_and_shift
 from pointcloud_manifold.nn._layers import (
     as_codes,
+    check_grid_size,
     check_size,
     check_widths,
     flat_clouds,
@@ -178,7 +179,7 @@ class PointCapsDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.latent_dim = check_count(latent_dim, "latent_dim")
-        self.n_points = check_count(n_points, "n_points")
+        self.n_points = check_grid_size(n_points)
         self.ambient_dim = check_count(ambient_dim, "ambient_dim")
         self.n_capsules, self.capsule_dim = _capsule_shape(self.latent_dim, capsule_dim)
         sizes = [self.capsule_dim + 2, *check_widths(widths, "widths"), self.ambient_dim]

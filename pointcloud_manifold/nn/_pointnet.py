@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn._layers import check_widths, flat_clouds, linear, relu_layers
 from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops._eager import is_traced
 from pointcloud_manifold.ops.pooling import winning_rows
 
 #: Points whose features are held at once.
@@ -84,13 +85,18 @@ class PointNetEncoder(nn.Module):
         # Older torch would cache the weights' short copies, which here have no gradient.
         with dispatch.no_autocast():
             clouds = clouds.to(self.channels.weight.dtype)
+            if is_traced():  # The number of parts would be fixed, and with it the input's size.
+                return self._winners_at_once(clouds)
             parts = clouds.split(max(1, _POINTS_AT_ONCE // clouds.shape[1]))
             return torch.cat([self._winners_of_few(part) for part in parts])
+
+    def _winners_at_once(self, clouds: Tensor) -> Tensor:
+        return winning_rows(self.pointwise(clouds) @ self.channels.weight.T)
 
     def _winners_of_few(self, clouds: Tensor) -> Tensor:
         half, n_channels = clouds.shape[1] // 2, self.channels.out_features
         if clouds.shape[1] <= max(_POINTS_AT_ONCE, 2 * n_channels):
-            return winning_rows(self.pointwise(clouds) @ self.channels.weight.T)
+            return self._winners_at_once(clouds)
         first, second = (
             self._winners_of_few(clouds[:, :half]),
             self._winners_of_few(clouds[:, half:]),

@@ -19,10 +19,12 @@ _MAX_PATH = 512
 _MAX_GROUPS = 16
 
 
-def can_fold(points: Tensor, first: Tensor, shifts: Tensor, second: Tensor, last: Tensor) -> bool:
+def can_fold(
+    points: Tensor, first: Tensor, shifts: Tensor, second: Tensor, bias: Tensor, last: Tensor
+) -> bool:
     """Whether :func:`fold_along` takes these arguments, and beats the plain products."""
     return (
-        are_plain(points, first, shifts, second, last)
+        are_plain(points, first, shifts, second, bias, last)
         and points.shape[-2] >= _MIN_POINTS
         and max(points.shape[-1], len(last)) <= 3
         and all(width >= _MIN_WIDTH and width % _folding_numba.WORD == 0 for width in second.shape)

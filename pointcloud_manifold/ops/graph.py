@@ -14,6 +14,8 @@ _MAX_DIFFERENCED_DIM = 8
 _MAX_MIRRORED_POINTS, _PANEL = 2048, 128
 #: From this size on, a search beats comparing all pairs.
 _MIN_SEARCHED_POINTS = 8192
+#: A graph of so many edges takes 8 GiB.
+_MAX_EDGES = 2**31
 
 
 @dispatch.uncompiled
@@ -36,6 +38,11 @@ def knn_graph(features: Tensor, k: int) -> Tensor:
     """
     features = _blocks.widened(features.detach())
     n_clouds, n_points, dim = features.shape
+    if n_clouds * n_points * min(k, n_points) > _MAX_EDGES:
+        raise ValueError(
+            f"k times the number of points in a batch must be at most {_MAX_EDGES:,}, got "
+            f"{k:,} x {n_clouds * n_points:,}"
+        )
     graph = features.new_empty((n_clouds, n_points, min(k, n_points)), dtype=torch.int32)
     with dispatch.no_autocast():
         if not dispatch.uses_numba(features):

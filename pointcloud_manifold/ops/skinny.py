@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pointcloud_manifold.ops import _skinny_numba, _threads
-from pointcloud_manifold.ops._eager import are_plain
+from pointcloud_manifold.ops._eager import are_plain, is_traced
 
 #: The kernel beats BLAS for so many rows, and from so many weights on.
 _MIN_ROWS, _MAX_ROWS, _MIN_WEIGHTS = 4, 16, 2**21
@@ -22,7 +22,7 @@ def skinny_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
     On processors with AVX2 but no wider registers, a kernel serves a batch of a few `rows`.
     """
-    if not (_suits(rows, weight) and are_plain(rows, weight)):
+    if is_traced() or not (_suits(rows, weight) and are_plain(rows, weight)):
         return functional.linear(rows, weight, bias)
     products = _Skinny.apply(rows.reshape(-1, weight.shape[1]), weight)
     products = products.view(*rows.shape[:-1], len(weight))
@@ -31,8 +31,7 @@ def skinny_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 def _suits(rows: Tensor, weight: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
-        and weight.numel() >= _MIN_WEIGHTS
+        weight.numel() >= _MIN_WEIGHTS
         and _MIN_ROWS <= rows.shape[:-1].numel() <= _MAX_ROWS
         and weight.shape[1:] == rows.shape[-1:]
         and weight.shape[1] % _COLUMNS == 0

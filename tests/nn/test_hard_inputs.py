@@ -87,6 +87,11 @@ def test_inputs_of_other_kinds(name):
             "at most 2,147,483,648 weights, got 512 x 30,000,000",
         ),
         (lambda: pcm_nn.PointCapsEncoder(10**6), "at most 2,147,483,648 weights"),
+        (lambda: pcm_nn.FoldingNetDecoder(2, 10**10), "n_points must be at most 67,108,864"),
+        (lambda: pcm_nn.PointCapsDecoder(16, 10**10), "n_points must be at most 67,108,864"),
+        (lambda: pcm_nn.EdgeConv(3, 4, k=10**5)(torch.ones(10**5, 3)), "k times the number"),
+        (lambda: IsometricRegularizer(1, n_samples=10**10), "n_samples must be at most"),
+        (lambda: IsometricRegularizer(1, scale_free="no"), "scale_free must be True or False"),
         (lambda: pcm_nn.SegmentationHead(3)(CLOUDS[:1, :1]), "two points or more"),
         (lambda: ContrastiveLoss()(*torch.ones(2, 2**15 + 1, 2)), "at most 32,768 clouds"),
         (lambda: ContrastiveLoss()(draw(2, 2), draw(2, 2).to("meta")), "one device"),
@@ -111,6 +116,22 @@ def test_degenerate_codes_in_the_contrastive_loss(metric):
         assert torch.autograd.grad(value, given)[0].isfinite().all()
     with pytest.raises(ValueError, match="must be finite"):
         loss(codes[0], codes[1] * math.nan)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_scaler_skips_a_step_that_overflows_in_half_precision(inside):
+    weight, loss = nn.Parameter(draw(4, 8).float()), ContrastiveLoss(random_state=0)
+    optimizer, scaler = torch.optim.SGD([weight], 1), torch.amp.GradScaler("cpu")
+    with torch.autocast("cpu", torch.half):
+        codes = (1e6 * draw(2, 3, 4).float()) @ weight
+    with torch.autocast("cpu", torch.half, enabled=inside):
+        value = loss(*codes.float() if inside else codes)
+        with torch.no_grad(), pytest.raises(ValueError, match="must be finite"):
+            loss(*codes)
+    scaler.scale(value).backward()
+    scaler.step(optimizer)
+    assert value.isnan()
+    assert weight.equal(draw(4, 8).float())
 
 
 @pytest.mark.parametrize("size", [1e-25, 1e25])
@@ -143,6 +164,18 @@ def test_the_regularizer_ignores_extreme_units(form, dim, metric, dtype, unit):
         for x in (unit, 1)
     )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("quadrature", ["integral", "points"])
+def test_a_huge_bandwidth_gives_the_limit_or_is_refused(quadrature):
+    def at(bandwidth, dtype=torch.float32):
+        options = {"bandwidth": bandwidth, "quadrature": quadrature}
+        return regularized(lambda z, w: (z @ w).to(dtype), "full", 2, **options)
+
+    torch.testing.assert_close(at(1e15), at(1e7, torch.float64), rtol=1e-3, atol=1e-4)
+    for bandwidth in (1e20, 1e300):
+        with pytest.raises(ValueError, match="bandwidth is too large"):
+            at(bandwidth)
 
 
 def test_an_unscaled_loss_that_overflows_is_refused():
