@@ -11,6 +11,9 @@ from sklearn.mixture import GaussianMixture
 from pointcloud_manifold._validation import RandomState, as_generator, check_count
 from pointcloud_manifold.learning._labelled import as_codes, as_labels, as_training_codes, spread
 
+#: Test codes lie within so many spreads of the training codes, or their squares might overflow.
+_MAX_REACH = 1e40
+
 
 @dataclass(frozen=True)
 class ClusteringScore:
@@ -90,9 +93,15 @@ def gmm_clustering(
     count = len(names) if n_components is None else check_count(n_components, "n_components")
     if count > len(train):
         raise ValueError(f"train_codes must hold {count} codes or more, got {len(train)}")
+    unit = spread(train, "train_codes")
+    if (size := np.abs(test - train[0]).max()) > _MAX_REACH * unit:
+        raise ValueError(
+            f"test_codes must be in the units of train_codes, whose spread is {unit:.3g}, got "
+            f"codes {size:.3g} away from them"
+        )
     mixture = GaussianMixture(
         count,
-        reg_covar=1e-6 * spread(train, "train_codes") ** 2 / train.shape[1],
+        reg_covar=1e-6 * unit**2 / train.shape[1],
         max_iter=1000,
         n_init=check_count(n_init, "n_init"),
         random_state=int(as_generator(random_state).integers(2**32)),

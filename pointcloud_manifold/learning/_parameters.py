@@ -45,7 +45,9 @@ def to_json(value: Any, name: str) -> Any:
     if isinstance(value, Mapping):
         return {"dict": {key: to_json(item, name) for key, item in value.items()}}
     if isinstance(value, np.ndarray):
-        return {"array": [to_json(value.tolist(), name), value.dtype.str]}
+        # NumPy cannot read the name that it gives to strings of any length.
+        dtype = "T" if value.dtype.kind == "T" else value.dtype.str
+        return {"array": [to_json(value.tolist(), name), dtype]}
     if isinstance(value, os.PathLike):
         return {"path": os.fspath(value)}
     if isinstance(value, np.random.Generator):

@@ -31,6 +31,8 @@ from pointcloud_manifold.learning._units import Units
 
 #: A run has diverged if it ends at this many times its first loss, which is of order one.
 _RUNAWAY = 1e6
+#: Standardized clouds much larger than this would overflow the validation error.
+_MAX_HELD_SIZE = 1e12
 
 
 @contextlib.contextmanager
@@ -128,6 +130,11 @@ class Run:
         """Return the units of the training clouds, and in them `clouds` and `held`."""
         units, dtype = Units.of(self.clouds), self.plan.dtype
         held = None if self.held is None else units.remove(self.held, dtype)
+        if held is not None and (size := max(held.max(), -held.min())) > _MAX_HELD_SIZE:
+            raise ValueError(
+                "validation_clouds must be in the units of the training clouds, got points at "
+                f"{size:.3g} times their spread, expected at most {_MAX_HELD_SIZE:g}"
+            )
         return units, units.remove(self.clouds, dtype), held
 
     def split(self, labels: Tensor) -> tuple[Tensor, Tensor]:

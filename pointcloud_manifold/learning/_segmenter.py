@@ -209,11 +209,8 @@ class PartSegmenter(BaseEstimator):
             "allowed": torch.tensor(self._allowed),
             "curve/loss": torch.tensor(self.loss_curve_),
         }
-        for name, module in {
-            "units": self.encoder_.units,
-            "encoder": network,
-            "head": self.head_,
-        }.items():
+        modules = {"units": self.encoder_.units, "encoder": network, "head": self.head_}
+        for name, module in modules.items():
             tensors |= module.state_dict(prefix=f"{name}/")
         _FORMAT.write(path, header, tensors)
 
@@ -225,8 +222,8 @@ class PartSegmenter(BaseEstimator):
         ----------
         path : str or path
         encoder : torch.nn.Module, optional
-            If the embedding had an encoder of your own class: one built the same way. A copy gets
-            the saved weights.
+            If the embedding had an encoder of your own class: one built the same way, or the
+            `encoder_` that holds it. A copy gets the saved weights.
 
         Returns
         -------
@@ -237,6 +234,8 @@ class PartSegmenter(BaseEstimator):
             state, unused = under("encoder/", tensors), torch.Generator()
             if encoder is None:
                 encoder = SharedMLPEncoder(**header["encoder"], generator=unused)
+            elif isinstance(encoder, EncoderInUnits):
+                encoder = encoder.network
             network = copy.deepcopy(encoder).to("cpu", saved_dtype(state.values()))
             head = SegmentationHead(**header["head"], generator=unused).eval()
             load_weights(network, "encoder", state)

@@ -89,7 +89,8 @@ class _WithSpareWeight(nn.Module):
 def launched(plan: Plan, batch_size: int) -> Iterator[Team]:
     """Yield the team that `plan` asks for."""
     with _restoring_process():
-        if plan.hardware == {"accelerator": "cpu", "devices": 1, "num_nodes": 1}:
+        hardware = {name: str(value) for name, value in plan.hardware.items()}
+        if hardware == {"accelerator": "cpu", "devices": "1", "num_nodes": "1"}:
             yield Team()
         else:  # Importing Lightning takes seconds.
             from pointcloud_manifold.learning._devices import launched_fabric

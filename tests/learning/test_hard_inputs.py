@@ -57,6 +57,20 @@ def test_degenerate_clouds_can_be(make, clouds):
     assert np.isfinite(make(n_steps=2).fit_transform(clouds)).all()
 
 
+@pytest.mark.parametrize(
+    ("model", "held", "message"),
+    [
+        (small(), 1e30 * CLOUDS, "validation_clouds must be in the units"),
+        (embedding(), -1e40 * CLOUDS, "validation_clouds must be in the units"),
+        (small(k=1e300, regularizer="fisher"), None, "bandwidth is too large"),
+        (small(devices=np.arange(2)), None, "accelerator and devices must name hardware"),
+    ],
+)
+def test_runs_that_are_refused(model, held, message):
+    with pytest.raises(ValueError, match=message):
+        model.fit(CLOUDS, validation_clouds=held)
+
+
 def test_input_that_overflows_the_networks(autoencoder, embedded):
     parts = segmenter(embedded.encoder_).fit(CLOUDS, PARTS)
     methods = autoencoder.transform, autoencoder.score, embedded.transform, parts.predict
@@ -126,6 +140,7 @@ def test_scores_of_codes_ignore_their_unit_and_type(codes):
     [
         (lambda: learning.svm_transfer(1e200 * CODES, LABELS, CODES, LABELS), "a larger one"),
         (lambda: learning.gmm_clustering(1e-200 * CODES, CODES, LABELS), "a smaller one"),
+        (lambda: learning.gmm_clustering(CODES, 1e200 * CODES, LABELS), "units of train_codes"),
         (lambda: learning.gmm_clustering(np.eye(2, 20_000), CODES, LABELS), "dim <= 16,384"),
         (lambda: learning.gmm_clustering(CODES, CODES, LABELS + np.inf), "whole numbers.*inf"),
         (lambda: learning.gmm_clustering(CODES, CODES, [[0], [0, 1]]), "test_labels.*rectangular"),

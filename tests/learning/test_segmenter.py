@@ -57,8 +57,10 @@ def test_a_checkpoint_knows_its_encoder_and_parts(encoder, tmp_path):
             segmenter(given, n_steps=1, checkpoint_dir=tmp_path).fit(TRAIN, parts)
 
 
-@pytest.mark.parametrize("kind", [int, str, bytes])
+@pytest.mark.parametrize("kind", [int, str, bytes, "T"])
 def test_a_loaded_model_is_whole(encoder, tmp_path, kind):
+    if kind == "T" and not hasattr(np.dtypes, "StringDType"):
+        pytest.skip("needs NumPy 2")
     parts, categories = TRAIN.parts.astype(kind), TRAIN.labels.astype(kind)
     model = segmenter(encoder, n_steps=2).fit(TRAIN, parts, categories)
     model.set_params(widths=[5]).save(tmp_path / "model")
@@ -82,9 +84,11 @@ def test_an_own_encoder_is_given_to_load_again(tmp_path):
     model.save(tmp_path / "model")
     with pytest.raises(ValueError, match="encoder must be your own module"):
         PartSegmenter.load(tmp_path / "model")
-    loaded = PartSegmenter.load(tmp_path / "model", encoder=second)
-    torch.testing.assert_close(loaded.encoder_.state_dict(), encoder.state_dict(), rtol=0, atol=0)
-    np.testing.assert_array_equal(loaded.predict(TEST), model.predict(TEST))
+    for given in (second, encoder):
+        loaded = PartSegmenter.load(tmp_path / "model", encoder=given)
+        states = loaded.encoder_.state_dict(), encoder.state_dict()
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+        np.testing.assert_array_equal(loaded.predict(TEST), model.predict(TEST))
 
 
 def test_a_file_of_format_version_1_opens():
