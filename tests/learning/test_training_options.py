@@ -1,8 +1,10 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from joblib.externals import loky
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from torch import nn
@@ -200,11 +202,13 @@ def test_other_precisions_train_every_weight(precision):
     assert np.isfinite(busy(precision=precision, n_steps=3).fit(CLOUDS).distortion_curve_).all()
 
 
-@pytest.mark.parametrize("n_jobs", [None, 2])
-def test_grid_search_prefers_the_trained_model(n_jobs):
+@pytest.mark.parametrize("pool", [ThreadPoolExecutor, loky.ProcessPoolExecutor])
+def test_grid_search_prefers_the_trained_model(pool):
+    """Here, and in one of the processes that serve n_jobs."""
     model = small(n_steps=30, augmentation=Augmentation(rotate=False, jitter=0.01))
-    search = GridSearchCV(model, {"learning_rate": [1e-9, 1e-2]}, cv=2, n_jobs=n_jobs)
-    assert search.fit(CLOUDS).best_params_ == {"learning_rate": 1e-2}
+    search = GridSearchCV(model, {"learning_rate": [1e-9, 1e-2]}, cv=2, error_score="raise")
+    with pool(1) as worker:
+        assert worker.submit(search.fit, CLOUDS).result().best_params_ == {"learning_rate": 1e-2}
 
 
 def test_pandas_output():

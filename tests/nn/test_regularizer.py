@@ -1,6 +1,4 @@
 import copy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -324,13 +322,3 @@ def test_the_default_weight_has_the_chamfer_distances_units_and_offsets_a_forms_
         assert [regularizer.default_weight(dim) / 4 for dim in (2, 4, 400)] == [10, 10, large]
     with pytest.raises(ValueError, match="has a default weight: give one"):
         IsometricRegularizer(1.0, scale_free=False).default_weight(2)
-
-
-def test_it_loads_neither_geomstats_nor_lightning():
-    code = (
-        "import sys, torch, pointcloud_manifold as pcm\n"
-        "pcm.nn.IsometricRegularizer(1.0)(lambda z: z[:, None], torch.rand(4, 2))\n"
-        "print({'geomstats', 'lightning'} & set(sys.modules))"
-    )
-    output = subprocess.check_output([sys.executable, "-W", "error", "-c", code], text=True)
-    assert output.strip() == "set()"

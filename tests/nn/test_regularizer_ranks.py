@@ -1,11 +1,16 @@
 """Two processes under DDP give the gradients of one process on the joined batch.
 
-Run as a script, this file is one of the ranks.
+Run as a script, this file is the first rank, and starts the second. Being a fresh process, it also
+checks that the regularizer loads neither geomstats nor Lightning.
 """
 
+import datetime
+import importlib
 import itertools
+import multiprocessing
 import subprocess
 import sys
+import warnings
 
 import torch
 from torch import distributed, nn
@@ -48,20 +53,29 @@ def gradients(form, in_one_module, rank=None):
 
 
 def test_two_ranks_give_the_gradients_of_one_process(tmp_path):
-    ranks = [subprocess.Popen([sys.executable, __file__, str(i), tmp_path]) for i in range(2)]
-    try:
-        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    subprocess.run([sys.executable, __file__, tmp_path], check=True, timeout=240)
     expected = [gradients(*case) for case in CASES]
     for rank in range(2):
         found = torch.load(tmp_path / f"{rank}.pt", weights_only=True)
         torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
 
 
-if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), sys.argv[2]
-    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+def run(rank, folder):
+    options = {"rank": rank, "world_size": 2, "timeout": datetime.timedelta(seconds=120)}
+    distributed.init_process_group("gloo", f"file://{folder}/store", **options)
     torch.save([gradients(*case, rank) for case in CASES], f"{folder}/{rank}.pt")
     distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        IsometricRegularizer(1.0)(lambda z: z[:, None], torch.rand(4, 2))
+    assert not {"geomstats", "lightning"} & set(sys.modules)
+    importlib.import_module("torch._dynamo")  # DDP takes seconds over it: do so once for both.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    second = context.Process(target=run, args=(1, sys.argv[1]), daemon=True)
+    second.start()
+    run(0, sys.argv[1])
+    second.join()
+    assert second.exitcode == 0
