@@ -1,6 +1,4 @@
-"""The earth mover's distance, by optimal assignment."""
-
-import math
+"""The earth mover's distance, by exact optimal transport."""
 
 import numpy as np
 import torch
@@ -9,6 +7,7 @@ from torch import Tensor
 
 from pointcloud_manifold.distances._common import as_pairs, check_power, power_sum
 from pointcloud_manifold.ops.assignment import MAX_POINTS, assign
+from pointcloud_manifold.ops.transport import transport
 
 #: Beyond this power, the costs of near pairs vanish beside those of far ones.
 _MAX_POWER = 8
@@ -22,8 +21,9 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
     over all permutations :math:`\phi`. The paper's formula is :math:`n W_2^2`. The Fisher distance
     between two clouds is at most :math:`W_2 / \sigma`.
 
-    The assignment is exact, and found on the CPU in quadratic memory and mostly quadratic time.
-    Clouds of unequal sizes carry equal mass, and are repeated up to their least common multiple.
+    Clouds of unequal sizes carry equal mass, and a point's mass may be split. Then :math:`W_p^p` is
+    the least :math:`\sum_{ij} \pi_{ij} |a_i - b_j|^p` over all :math:`\pi \ge 0` whose rows sum to
+    1/n and columns to 1/m. Either is solved exactly on the CPU, in memory n m.
 
     Parameters
     ----------
@@ -42,7 +42,7 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
     Raises
     ------
     ValueError
-        If the least common multiple of n and m is above 10,000.
+        If n or m is above 10,000.
 
     References
     ----------
@@ -53,20 +53,31 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
     --------
     >>> float(earth_movers([[0.0, 0.0], [5.0, 0.0]], [[5.0, 2.0], [0.0, 2.0]]))
     2.0
+    >>> round(float(earth_movers([[0], [6]], [[0], [3], [6]], power=1)), 6)
+    1.0
     """
     batch, a, b = as_pairs(a, b)
-    power, size = check_power(power), math.lcm(a.shape[1], b.shape[1])
+    power, n, m = check_power(power), a.shape[1], b.shape[1]
     if power > _MAX_POWER:
         raise ValueError(f"power must be at most {_MAX_POWER}, got {power:g}")
-    if size > MAX_POINTS:
+    if max(n, m) > MAX_POINTS:
         raise ValueError(
-            f"a and b have {a.shape[1]} and {b.shape[1]} points, which needs an assignment of "
-            f"{size} (their least common multiple), expected at most {MAX_POINTS}: "
-            "bring them to one size with pcm.datasets.resample"
+            f"a and b have {n} and {m} points, expected at most {MAX_POINTS} each: "
+            "thin them with pcm.datasets.resample, or take sliced_wasserstein"
         )
-    a, b = (x.repeat(1, size // x.shape[1], 1) for x in (a, b))
-    rows = np.empty((len(a), size), np.int64)
-    for index, (x, y) in enumerate(zip(a.detach().cpu(), b.detach().cpu(), strict=True)):
-        rows[index] = assign(x.numpy(), y.numpy(), power)
-    partners = b.take_along_dim(torch.from_numpy(rows).to(b.device)[..., None], 1)
-    return power_sum([a - partners], power).reshape(batch)
+    pairs = enumerate(zip(a.detach().cpu(), b.detach().cpu(), strict=True))
+    if n == m:
+        rows = np.empty((len(a), n), np.int64)
+        for index, (x, y) in pairs:
+            rows[index] = assign(x.numpy(), y.numpy(), power)
+        return power_sum([a - _take(b, rows)], power).reshape(batch)
+    size = n + m - 1
+    (rows, columns), masses = np.empty((2, len(a), size), np.int64), np.empty((len(a), size))
+    for index, (x, y) in pairs:
+        rows[index], columns[index], masses[index] = transport(x.numpy(), y.numpy(), power)
+    weights = torch.from_numpy((size * masses[..., None]) ** (1 / power)).to(a)
+    return power_sum([weights * (_take(a, rows) - _take(b, columns))], power).reshape(batch)
+
+
+def _take(clouds: Tensor, rows: np.ndarray) -> Tensor:
+    return clouds.take_along_dim(torch.from_numpy(rows).to(clouds.device)[..., None], 1)

@@ -8,20 +8,17 @@ from prices of zero, which makes them long, and it does not stop at Ctrl-C.
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
 
 from pointcloud_manifold.ops._assignment_numba import BUDGET, WIDTH, augment, bid
+from pointcloud_manifold.ops._costs import NEGLIGIBLE, at_unit_size, pair_costs, reduced_costs
 
 #: The most points that callers should pass: the costs of all pairs are held in float64.
 MAX_POINTS = 10_000
 #: SciPy is as quick up to this size.
 _FEW_POINTS = 128
-_COSTS_AT_ONCE = 2**17
 _SHORTLIST = 64
 #: Prices are capped whenever the best cost so far has fallen by this factor.
 _SLACK = 100
-#: Of a smaller total cost, the auction's steps would underflow.
-_NEGLIGIBLE = 1e-280
 #: Each round of the auction divides its step by this.
 _REFINEMENT = 5
 #: The auction's last step, in mean costs, and how many passes over the costs the paths may then
@@ -45,9 +42,9 @@ def assign(a: NDArray, b: NDArray, power: float = 2.0) -> NDArray:
     """
     if a.shape[1] == 1:
         return _pair_by_rank(a[:, 0], b[:, 0])
-    a, b = _at_unit_size(a, b, apart=power == 2)
+    a, b = at_unit_size(a, b, power)
     if len(a) <= _FEW_POINTS:
-        return linear_sum_assignment(_costs(a, b, power))[1].astype(np.int64)
+        return linear_sum_assignment(pair_costs(a, b, power))[1].astype(np.int64)
     # Copies of a point bid as one, so the cloud with more of them does the bidding.
     (x, of_a), (y, of_b) = (np.unique(c, axis=0, return_inverse=True) for c in (a, b))
     if len(y) < len(x):
@@ -61,37 +58,9 @@ def _pair_by_rank(a: NDArray, b: NDArray) -> NDArray:
     return rows
 
 
-def _at_unit_size(a: NDArray, b: NDArray, apart: bool) -> NDArray:
-    """Scale both clouds exactly. With `apart`, centre each: squared costs then change alike."""
-    pair = np.array([a, b], np.float64) / 4  # Differences of differences stay finite.
-    if apart:
-        pair -= np.quantile(pair, 0.5, axis=1, keepdims=True, method="lower")
-    return np.ldexp(pair, -np.frexp(np.ptp(pair, axis=(0, 1)).max())[1])
-
-
-def _costs(a: NDArray, b: NDArray, power: float) -> NDArray:
-    return cdist(a, b, "sqeuclidean") ** (power / 2)
-
-
-def _reduced_costs(points: NDArray, targets: NDArray, power: float) -> NDArray:
-    """Return the padded costs, less each row's least and each column's, which all must pay."""
-    size = len(targets)
-    costs = np.empty((len(points), size + -size % WIDTH))
-    step, floors = max(1, _COSTS_AT_ONCE // size), np.full(size, np.inf)
-    blocks = [slice(start, start + step) for start in range(0, len(points), step)]
-    for rows in blocks:
-        block = _costs(points[rows], targets, power)
-        np.subtract(block, block.min(1, keepdims=True), out=costs[rows, :size])
-        np.minimum(floors, costs[rows, :size].min(0), out=floors)
-        costs[rows, size:] = np.inf
-    for rows in blocks:
-        costs[rows, :size] -= floors
-    return costs
-
-
 def _solve(points: NDArray, bidders: NDArray, targets: NDArray, power: float) -> NDArray:
     """Return a row of `targets` for each of ``points[bidders]``."""
-    costs, copies = _reduced_costs(points, targets, power), np.bincount(bidders)
+    costs, copies = reduced_costs(points, targets, power, WIDTH), np.bincount(bidders)
     auction = _Auction(costs, bidders)
     for last_step, passes in _STAGES:
         prices, owners, waiting = auction.run(last_step), np.full(len(bidders), -1), bidders.copy()
@@ -128,7 +97,7 @@ class _Auction:
                 if prices.max() > total:
                     prices[:size] = np.minimum(prices[:size] - prices[:size].min(), total)
                     self._counts[:], self._step = 0, total
-            if self._step <= last_step * total / size or total < _NEGLIGIBLE:
+            if self._step <= last_step * total / size or total < NEGLIGIBLE:
                 return prices.copy()
             self._step /= _REFINEMENT
             owners[:], waiting, n_waiting = -1, self._bidders.copy(), size

@@ -2,6 +2,7 @@ import functools
 import itertools
 
 import numpy as np
+import ot
 import pytest
 import torch
 from scipy.spatial.distance import cdist
@@ -41,6 +42,15 @@ def test_unequal_sizes_carry_equal_mass():
     a, b = (np.random.default_rng(n).normal(size=n) for n in (12, 9))
     value = earth_movers(a[:, None], b[:, None], power=1)
     assert float(value) == pytest.approx(wasserstein_distance(a, b))
+
+
+def test_sizes_without_a_large_common_divisor():
+    a, b = (np.random.default_rng(n).normal(size=(n, 3)) for n in (1000, 1024))
+    plan = ot.emd([], [], costs := cdist(a, b) ** 2, numItermax=10**8)
+    x = torch.tensor(a, requires_grad=True)
+    value = earth_movers(x, b) ** 2
+    assert value.item() == pytest.approx((plan * costs).sum(), rel=1e-12)
+    np.testing.assert_allclose(torch.autograd.grad(value, x)[0], 2 * (a / 1000 - plan @ b))
 
 
 def test_how_the_distances_relate():
@@ -90,7 +100,7 @@ def test_chamfer_is_finite_whenever_float32_holds_it():
     ("distance", "sizes", "options", "message"),
     [
         (earth_movers, (10_001, 10_001), {}, "at most 10000"),
-        (earth_movers, (511, 512), {}, "511 and 512 points.*resample"),
+        (earth_movers, (5, 10_001), {}, "5 and 10001 points.*resample"),
         (earth_movers, (4, 4), {"power": 0.5}, "power must be at least 1"),
         (earth_movers, (4, 4), {"power": 100}, "power must be at most 8"),
         (averaged_hausdorff, (4, 4), {"power": np.inf}, "power must be"),

@@ -5,27 +5,7 @@ from scipy.spatial.distance import cdist
 
 from pointcloud_manifold.ops import assignment
 from pointcloud_manifold.ops.assignment import assign
-
-
-def pairs(n, rng):
-    a, b = rng.normal(size=(2, n, 3))
-    heaps = a[rng.integers(4, size=n)]
-    return {
-        "volumes": (a, b),
-        "one coordinate": (a[:, :1], b[:, :1].round(1)),
-        "on a line": (a[:, :1] * [1, 2], b[:, :1] * [1, 2]),
-        "many coordinates": rng.normal(size=(2, n, 64)),
-        "far apart": (a, b + 1e3),
-        "almost equal": (a, rng.permutation(a) + 1e-9 * b),
-        "on a grid": (a.round(), b.round()),
-        "heaps first": (heaps, b),
-        "heaps second": (b, heaps),
-        "almost heaps": (heaps + 1e-8 * a, b),
-        "one point": (0 * a, 0 * b + 1),
-        "an outlier": (np.r_[a[1:], [[1e6, 0, 0]]], b),
-        "all scales": (a * rng.lognormal(0, 6, (n, 1)), heaps),
-        "tight clusters": (heaps + 1e-6 * a, heaps + 1e-6 * b),
-    }
+from tests.ops.hard_pairs import pairs
 
 
 def assert_optimal(a, b, power, name):
