@@ -4,7 +4,8 @@ routes    each interface beside the torch function that it stands for, under bot
 clouds    solvers between clouds, and their growth from the size before
 latent    solvers in latent spaces, and their growth from the size before
 
-Peak memory is that above the process's level before the call, and needs Linux.
+Peak memory is that above the process's level before the call, and needs Linux. A call
+that fails, or takes more than 20 s, shows as nan.
 """
 
 import os
@@ -234,7 +235,9 @@ def clouds():
         return solver_calls(space.metric, a, b, v, w)
 
     largest = dict.fromkeys(calls_at(20), 200) | {"dist": 2000, "random_walk of 5": 20_000}
-    largest |= dict.fromkeys(["geodesic_equation", "sectional_curvature", "log_volume_element"], 2000)
+    largest |= dict.fromkeys(
+        ["geodesic_equation", "sectional_curvature", "log_volume_element"], 2000
+    )
     table("seconds, by points", calls_at, [20, 200, 2000, 20_000], largest)
 
 

@@ -74,9 +74,9 @@ class CloudMetric:
             )
         return sigma
 
-    def fixed(self, rtol: float = 1.0) -> "CloudMetric":
+    def fixed(self, rtol: float = 1.0, strict: bool = False) -> "CloudMetric":
         """Return the metric on one quadrature for all directions, at least as tight as `rtol`."""
-        return dataclasses.replace(self, form=self.form.fixed(rtol))
+        return dataclasses.replace(self, form=self.form.fixed(rtol, strict))
 
     def gram(self, points: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of `vectors` ``(B, m, n D)``."""

@@ -15,6 +15,8 @@ from pointcloud_manifold.fisher._form import EuclideanForm, FisherForm, check_ma
 _POINTS_AT_ONCE = 2**17
 #: Differences of decoded clouds serve for paths that move them this many roundings or more.
 _MIN_MOVE = 4000
+#: Two quadratures agree if their values differ by less than this share.
+_SAME = 2e-4
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,9 @@ class Pullback:
         """The number of codes to decode at once."""
         return max(8, _POINTS_AT_ONCE // self.decoder.shape[0])
 
-    def fixed(self, rtol: float = 1.0) -> "Pullback":
+    def fixed(self, rtol: float = 1.0, strict: bool = False) -> "Pullback":
         """Return the metric on one quadrature for all directions, at least as tight as `rtol`."""
-        return dataclasses.replace(self, form=self.form.fixed(rtol))
+        return dataclasses.replace(self, form=self.form.fixed(rtol, strict))
 
     def gram(self, points: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the latent `vectors` ``(B, m, dim)``."""
@@ -134,7 +136,15 @@ class Pullback:
     def suited_to_shots(self, starts: Tensor, vectors: Tensor) -> list[tuple[Tensor, "Pullback"]]:
         """Do the same for the geodesics that leave `starts` with the velocities `vectors`."""
         codes = torch.stack([starts + t * vectors for t in (0, 0.382, 1)], 1)
-        return self.fixed()._split(codes, [0])
+        # A shot keeps one lattice: the coarse one, if that served for its start.
+        fixed, strict = self.fixed(), self.fixed(strict=True)
+        squares = (metric.gram(starts, vectors[:, None]).flatten() for metric in (fixed, self))
+        served = torch.isclose(next(squares), next(squares), _SAME, 0)
+        return [
+            (mask & rows, dataclasses.replace(variant, form=metric.form))
+            for mask, variant in self._split(codes, [0])
+            for rows, metric in ((served, fixed), (~served, strict))
+        ]
 
     def _split(self, codes: Tensor, given: list[int]) -> list[tuple[Tensor, "Pullback"]]:
         masks = []

@@ -86,7 +86,11 @@ class PymanoptManifold(Manifold):
     def __init__(self, space: OpenSpace, damping: float, generator: np.random.Generator) -> None:
         super().__init__(f"{type(space).__name__} of shape {space.shape}", space.dim)
         self._space, self._metric, self._generator = space, space.metric, generator
-        self._damped = Damped(space.metric._core, damping).fixed()
+        core = space.metric._core
+        # A latent metric is used through its matrix, which is exactly bilinear as it is.
+        self._damped = Damped(
+            core.fixed(strict=True) if isinstance(core, CloudMetric) else core, damping
+        )
         self._last: tuple[Inverse, Tensor, Tensor] | None = None
 
     @property

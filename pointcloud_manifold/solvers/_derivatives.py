@@ -78,7 +78,7 @@ def square_terms(metric: InnerProduct, points: Tensor, q: Tensor, *directions: T
     """
     terms = [slope := _slope(metric, points, q, q, more=True)]
     for direction in directions:
-        pair = torch.zeros_like(q), torch.zeros_like(q)
+        pair: tuple[Tensor, ...] = torch.zeros_like(q), torch.zeros_like(q)
         if slope.requires_grad:
             pair = torch.autograd.grad(
                 slope, (q, points), direction.detach(), retain_graph=True, materialize_grads=True

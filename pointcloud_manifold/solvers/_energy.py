@@ -12,6 +12,8 @@ from pointcloud_manifold.solvers._protocol import Metric
 #: The least and the most damping of the metric. In many dimensions its weak directions turn at
 #: every kink, and a preconditioner that trusts them takes several times the steps.
 _DAMPING, _MAX_DAMPING = 1e-3, 0.1
+#: Beyond this, one matrix costs as much as many evaluations of the energy.
+_MANY_DIMENSIONS = 128
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class _Chains:
         n_paths, n_nodes, dim = paths.shape
         n_segments = n_knots = n_nodes - 1
         # Neighbouring segments share a matrix, so that all cost about one evaluation of the energy.
-        while n_knots % 2 == 0 and n_knots > max(4, n_segments // dim):
+        fewest = 1 if dim > _MANY_DIMENSIONS else 4
+        while n_knots % 2 == 0 and n_knots > max(fewest, n_segments // dim):
             n_knots //= 2
         knots = interpolate(paths, (torch.arange(n_knots).to(paths) + 0.5) / n_knots)
         blocks = metric.rough_matrix(knots.flatten(0, 1)).unflatten(0, (n_paths, n_knots))

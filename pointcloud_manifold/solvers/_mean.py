@@ -70,13 +70,19 @@ def frechet_mean(metric: Metric, points: Tensor, weights: Tensor, solver: Secant
     paths = relax(first_paths(variant, pairs), 10 * rtol)
     paths = relax(first_paths(variant, _matched(metric, paths[0, 0], points)), 10 * rtol)
     most = segment_limit(solver, points.numel())
+    settled = False
     while (n_segments := max(SECOND_SEGMENTS, 2 * paths.shape[1] - 2)) <= most:
-        parts, before = measure(variant, paths, SUBDIVISIONS), paths[0, 0]
+        coarse, parts = paths, measure(variant, paths, SUBDIVISIONS)
         allowed = _HOLDS * rtol * (n_segments / (paths.shape[1] - 1) - 1)
         paths = relax(respace(paths, parts, n_segments), 3 * rtol)
-        move = variant.gram(paths[:1, 0], (paths[0, 0] - before)[None, None])
+        move = variant.gram(paths[:1, 0], (paths[0, 0] - coarse[0, 0])[None, None])
         if move <= allowed**2 * (weights @ parts.sum(1).square()):
             return paths[0, 0]
+        errors = parts.unflatten(1, (-1, SUBDIVISIONS)).sum(2) - measure(variant, coarse, 1)
+        if not settled and weights @ errors.abs().sum(1) <= rtol * (weights @ parts.sum(1)):
+            # The coarser grid was fine enough, so the mean is merely slow: settle it where that
+            # is cheap, or it would move on with every finer grid.
+            paths, settled = relax(coarse, (_HOLDS * rtol) ** 2 / 10), True
     raise ConvergenceError(
         "the mean did not converge: it was still moving at max_segments", paths[0, 0]
     )

@@ -100,6 +100,7 @@ def transport(
     it holds to `rtol`, and is made orthogonal to the path and as long as it was, as in theory.
     """
     (first, last), starts, ends = velocities, nodes[:, 0], nodes[:, -1]
+    last = last * (_norm(metric, starts, first) / _norm(metric, ends, last)).nan_to_num(1.0, 1.0)
     share, rest = _split(metric, starts, vectors, first)
     length, carried = _norm(metric, starts, rest), torch.full_like(vectors, torch.nan)
     follow: Any = _roll if isinstance(metric, Terrain) else _follow
