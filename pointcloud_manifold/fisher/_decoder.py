@@ -88,8 +88,7 @@ class Decoder:
         wanted = torch.is_grad_enabled() and (codes.requires_grad or vectors.requires_grad)
         n_codes, m, _ = vectors.shape
         if self._shares_passes and m >= _MANY_DIRECTIONS and not wanted:
-            with self._differentiating():
-                return by_shared_passes(self, codes.detach(), vectors.detach().to(codes))
+            return self._push_many(codes.detach(), vectors.detach().to(codes))
         copies, directions = codes.repeat_interleave(m, 0), vectors.flatten(0, 1).to(codes)
         with self._differentiating():
             if self.forward_mode:
@@ -102,6 +101,16 @@ class Decoder:
         if not wanted:
             clouds, images = clouds.detach(), images.detach()
         return clouds[::m], images.unflatten(0, (n_codes, m))
+
+    def _push_many(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        if len(codes) > 1:
+            with self._differentiating():
+                return by_shared_passes(self, codes, vectors)
+        # A lone code is decoded twice in any case, so its twin takes half of the directions.
+        m = vectors.shape[1]
+        halves = nn.functional.pad(vectors, (0, 0, 0, m % 2)).reshape(2, -1, self.dim)
+        clouds, images = self._push_many(codes.repeat(2, 1), halves)
+        return clouds[:1], images.flatten(0, 1)[None, :m]
 
     @contextlib.contextmanager
     def _differentiating(self) -> Iterator[None]:

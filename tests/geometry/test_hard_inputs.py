@@ -224,11 +224,12 @@ class Cube(torch.autograd.Function):
 
 @pytest.mark.parametrize("cube", [lambda z: z**3, lambda z: Cube.apply(z, None)])
 def test_the_matrix_of_many_dimensions_whether_or_not_the_decoder_can_be_batched(cube):
-    latent = pcm.LatentSpace(lambda z: cube(z).cumsum(1).view(-1, 5, 2), 10, Manifold(5, 2, 1.0))
-    codes = normal(3, 10)
-    jacobians = np.tri(10) * 3 * codes[:, None] ** 2
+    latent = pcm.LatentSpace(lambda z: cube(z).cumsum(1).view(-1, 3, 3), 9, Manifold(3, 3, 1.0))
+    codes = normal(3, 9)
+    jacobians = np.tri(9) * 3 * codes[:, None] ** 2
     found = latent.equip_with_metric(pull_back="euclidean").metric.metric_matrix(codes)
     np.testing.assert_allclose(found, jacobians.swapaxes(1, 2) @ jacobians, rtol=1e-9)
+    np.testing.assert_allclose(latent.metric.metric_matrix(codes[0]), found[0], rtol=1e-9)
 
 
 @pytest.mark.parametrize(
