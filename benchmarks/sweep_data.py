@@ -116,12 +116,22 @@ def transport():
     def simplex(a, b):
         return ot.emd2([], [], ot.dist(a, b), numItermax=10**9)
 
+    def less_one(function):
+        return lambda a, b: function(a, b[1:])
+
     function = distances.earth_movers
     for n in (20, 200, 2_000):
         row("earth_movers, tori", function, pair("torus", "torus"), n, simplex)
     for kinds in [("torus", "far"), ("scan", "scan"), ("repeats", "torus"), ("curve", "sheet")]:
         row(f"earth_movers, {' and '.join(kinds)}", function, pair(*kinds), 1_000, simplex)
     row("earth_movers, 4 to 1", function, pair("torus", "torus", 3, 4), 2_000, simplex)
+    row(
+        "earth_movers, n to n - 1",
+        less_one(function),
+        pair("torus", "torus"),
+        1_000,
+        less_one(simplex),
+    )
     row("earth_movers, D = 64", function, pair("volume", "volume", 64), 2_000, simplex)
     row("earth_movers, tori", function, pair("torus", "torus"), 10_000)
 

@@ -2,8 +2,11 @@
 
 An auction (Bertsekas) finds prices at which each point's partner is almost its best buy. Shortest
 augmenting paths (Jonker and Volgenant) then make the assignment exact. SciPy takes those paths
-from prices of zero, which makes them long, and it does not stop at Ctrl-C.
+from prices of zero, which makes them long, and it does not stop at Ctrl-C. Points on one line
+or at very different scales can drag the bidding out, and are handed to `transport`.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +14,7 @@ from scipy.optimize import linear_sum_assignment
 
 from pointcloud_manifold.ops._assignment_numba import BUDGET, WIDTH, augment, bid
 from pointcloud_manifold.ops._costs import NEGLIGIBLE, at_unit_size, pair_costs, reduced_costs
+from pointcloud_manifold.ops.transport import transport
 
 #: The most points that callers should pass: the costs of all pairs are held in float64.
 MAX_POINTS = 10_000
@@ -21,9 +25,10 @@ _SHORTLIST = 64
 _SLACK = 100
 #: Each round of the auction divides its step by this.
 _REFINEMENT = 5
-#: The auction's last step, in mean costs, and how many passes over the costs the paths may then
-#: take. Points that almost coincide need the second stage.
-_STAGES = ((1e-6, 20), (1e-14, np.inf))
+#: The auction's last step, in mean costs.
+_LAST_STEP = 1e-6
+#: The passes over the costs that auction and paths may take: about the time that `transport` needs.
+_MAX_PASSES = 100
 
 
 def assign(a: NDArray, b: NDArray, power: float = 2.0) -> NDArray:
@@ -48,8 +53,12 @@ def assign(a: NDArray, b: NDArray, power: float = 2.0) -> NDArray:
     # Copies of a point bid as one, so the cloud with more of them does the bidding.
     (x, of_a), (y, of_b) = (np.unique(c, axis=0, return_inverse=True) for c in (a, b))
     if len(y) < len(x):
-        return np.argsort(_solve(y, of_b.ravel(), a, power))
-    return _solve(x, of_a.ravel(), b, power)
+        if (rows := _solve(y, of_b.ravel(), a, power)) is not None:
+            return np.argsort(rows)
+    elif (rows := _solve(x, of_a.ravel(), b, power)) is not None:
+        return rows
+    rows, columns, masses = transport(a, b, power)
+    return columns[masses > 0][np.argsort(rows[masses > 0])]
 
 
 def _pair_by_rank(a: NDArray, b: NDArray) -> NDArray:
@@ -58,18 +67,16 @@ def _pair_by_rank(a: NDArray, b: NDArray) -> NDArray:
     return rows
 
 
-def _solve(points: NDArray, bidders: NDArray, targets: NDArray, power: float) -> NDArray:
-    """Return a row of `targets` for each of ``points[bidders]``."""
+def _solve(points: NDArray, bidders: NDArray, targets: NDArray, power: float) -> NDArray | None:
+    """Return a row of `targets` for each of ``points[bidders]``, or None if that takes long."""
     costs, copies = reduced_costs(points, targets, power, WIDTH), np.bincount(bidders)
-    auction = _Auction(costs, bidders)
-    for last_step, passes in _STAGES:
-        prices, owners, waiting = auction.run(last_step), np.full(len(bidders), -1), bidders.copy()
-        n_waiting, work = len(bidders), 0
-        while n_waiting and work <= passes * len(bidders) ** 2:
-            n_waiting = augment(costs, prices, owners, waiting, n_waiting, copies)
-            work += BUDGET
-        if not n_waiting:
-            break
+    allowance = iter(range(1 + _MAX_PASSES * len(bidders) ** 2 // BUDGET))
+    if (prices := _Auction(costs, bidders).run(allowance)) is None:
+        return None
+    owners, waiting, n_waiting = np.full(len(bidders), -1), bidders.copy(), len(bidders)
+    while n_waiting := augment(costs, prices, owners, waiting, n_waiting, copies):
+        if next(allowance, None) is None:
+            return None
     return _pair_by_rank(bidders, owners)
 
 
@@ -85,8 +92,8 @@ class _Auction:
         self._total = self._cap = self._cost()
         self._step = self._total / len(bidders)
 
-    def run(self, last_step: float) -> NDArray:
-        """Go on until the step is `last_step` times the mean cost, and return the prices."""
+    def run(self, allowance: Iterator[int]) -> NDArray | None:
+        """Return the last prices. Each call that leaves bidders waiting draws on `allowance`."""
         prices, owners, size = self._prices, self._owners, len(self._owners)
         while True:
             total = self._total = min(self._total, self._cost())
@@ -97,14 +104,15 @@ class _Auction:
                 if prices.max() > total:
                     prices[:size] = np.minimum(prices[:size] - prices[:size].min(), total)
                     self._counts[:], self._step = 0, total
-            if self._step <= last_step * total / size or total < NEGLIGIBLE:
-                return prices.copy()
+            if self._step <= _LAST_STEP * total / size or total < NEGLIGIBLE:
+                return prices
             self._step /= _REFINEMENT
             owners[:], waiting, n_waiting = -1, self._bidders.copy(), size
-            while n_waiting:
-                n_waiting = bid(
-                    self._costs, prices, owners, waiting, n_waiting, self._lists, self._step, total
-                )
+            while n_waiting := bid(
+                self._costs, prices, owners, waiting, n_waiting, self._lists, self._step, total
+            ):
+                if next(allowance, None) is None:
+                    return None
 
     def _cost(self) -> float:
         return self._costs[self._owners, np.arange(len(self._owners))].sum()

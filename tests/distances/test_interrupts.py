@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-#: Each of the long calls would take minutes.
+#: Each of the long calls would take from seconds to minutes.
 CHILD = """
 import signal
 import numpy as np
@@ -20,6 +20,7 @@ for call in [
     lambda n: resample(a[:n], n - 1),
     lambda n: sliced_wasserstein(a[:n, :2], b[:n, :2], n),
     lambda n: earth_movers(*(x[: min(n, 5000), :1] * line for x in (a, b)), power=8),
+    lambda n: earth_movers(a[: min(n, 5000)], b[1 : min(n, 5000)]),
 ]:
     call(150)
     try:
@@ -45,4 +46,4 @@ def test_ctrl_c_stops_long_calls():
                     child.send_signal(signal.SIGINT)
         finally:
             child.kill()
-    assert lines == ["started", "stopped"] * 4
+    assert lines == ["started", "stopped"] * 5

@@ -23,12 +23,19 @@ def test_costs_as_little_as_scipys(n, power, monkeypatch):
         assert_optimal(a, b, power, name)
 
 
-@pytest.mark.parametrize("stages", [((np.inf, np.inf),), ((1.0, -1), (1e-14, np.inf))])
-def test_is_exact_wherever_the_auction_stops(stages, monkeypatch):
-    monkeypatch.setattr(assignment, "_STAGES", stages)
+@pytest.mark.parametrize("last_step", [np.inf, 1.0, 1e-14])
+def test_is_exact_wherever_the_auction_stops(last_step, monkeypatch):
+    monkeypatch.setattr(assignment, "_LAST_STEP", last_step)
     for name, (a, b) in pairs(150, np.random.default_rng(0)).items():
         if name != "one point":
             assert_optimal(a, b, 2, name)
+
+
+@pytest.mark.parametrize("kernel", ["bid", "augment"])
+def test_work_that_drags_on_is_handed_over(kernel, monkeypatch):
+    monkeypatch.setattr(assignment, kernel, lambda *arguments: 1)
+    for name, (a, b) in pairs(150, np.random.default_rng(0)).items():
+        assert_optimal(a, b, 2, name)
 
 
 @pytest.mark.parametrize("n", [20, 150])
