@@ -30,7 +30,7 @@ def nearest_gaps(a: Tensor, b: Tensor) -> list[Tensor]:
 
 def lengths_of(gaps: Tensor) -> Tensor:
     """Return the lengths ``(B, k)`` of `gaps` ``(B, k, D)``, even if their squares overflow."""
-    unit = magnitude(gaps)
+    unit = magnitude(gaps).nan_to_num(posinf=1.0)
     return root((gaps / unit).square().sum(2)) * unit[:, 0]
 
 
@@ -52,5 +52,5 @@ def power_sum(groups: list[Tensor], power: float) -> Tensor:
     lengths = torch.cat([lengths_of(gaps) / gaps.shape[1] ** (1 / power) for gaps in groups], 1)
     # In units of the longest, high powers neither overflow nor all vanish.
     longest = lengths.detach().amax(1)
-    longest = longest.masked_fill(longest == 0, 1)
+    longest = longest.masked_fill((longest == 0) | longest.isinf(), 1)
     return torch.linalg.vector_norm(lengths / longest[:, None], power, dim=1) * longest

@@ -76,7 +76,8 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
     for index, (x, y) in pairs:
         rows[index], columns[index], masses[index] = transport(x.numpy(), y.numpy(), power)
     weights = torch.from_numpy((size * masses[..., None]) ** (1 / power)).to(a)
-    return power_sum([weights * (_take(a, rows) - _take(b, columns))], power).reshape(batch)
+    gaps = (_take(a, rows) - _take(b, columns)).masked_fill(weights == 0, 0)  # It may be infinite.
+    return power_sum([weights * gaps], power).reshape(batch)
 
 
 def _take(clouds: Tensor, rows: np.ndarray) -> Tensor:

@@ -91,6 +91,13 @@ def test_float32_lengths_whose_squares_are_out_of_range(distance, scale):
     torch.testing.assert_close(torch.autograd.grad(scaled, far), torch.autograd.grad(value, a))
 
 
+@pytest.mark.parametrize("distance", DISTANCES)
+def test_gaps_that_overflow_give_no_nan(distance):
+    ends = torch.tensor([[-3e38], [3e38]])
+    assert distance(ends, ends.repeat(2, 1)) == 0
+    assert distance(ends[:1], ends[1:]) == distance(ends[:1], ends[[1, 1]]) == torch.inf
+
+
 def test_chamfer_is_finite_whenever_float32_holds_it():
     a = torch.zeros(1000, 2)
     assert chamfer(a, a + 2.0**62).item() == pytest.approx(2.0**126, rel=1e-5)
