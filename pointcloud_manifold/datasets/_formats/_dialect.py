@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from pointcloud_manifold._validation import MAX_AMBIENT_DIM
 from pointcloud_manifold.datasets._formats._columns import find_axes, without_units
-from pointcloud_manifold.datasets._formats._text import ERROR_CELL, MISSING, Text, is_comment, split
+from pointcloud_manifold.datasets._formats._text import (
+    ERROR_CELL,
+    MISSING,
+    SPACED,
+    Text,
+    is_comment,
+    split,
+)
 
 _NUMBER = re.compile(
     r"[-+\u2212]?(?:(?:\d+(?:[.,\xa0\u202f']\d+)*\.?|[.,]\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)",
@@ -16,7 +23,6 @@ _NUMBER = re.compile(
 #: What was meant as a number, whether or not it can be read as one.
 NUMBER_LIKE = re.compile(r"[-+\u2212(\[]*[.,]?\d|[-+]?(?:nan|inf)$", re.IGNORECASE)
 INTEGER = re.compile(r"[-+]?\d+")
-_SPACED = re.compile(r"[-+\u2212]?\d{1,3}(?:\s\d{3})+(?:[.,]\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 #: An empty row, or a depth camera's empty pixel under the row number that pandas or R gives it.
 _EMPTY_ROW = re.compile(r'[,;|\s]*|"?\d*"?(?:[,;|\s](?:NA)?){2,}')
@@ -61,8 +67,10 @@ def take_sample(data: bytes) -> Sample:
         rows = {start: row for start, row in rows.items() if _count_numbers(row) >= 2}
         fields = [field for row in rows.values() for field in row if field]
         # Spaces must not win by cutting a number at its thousands, so its parts count here too.
-        cuts = sum(len(field.split()) - 1 for field in fields if _SPACED.fullmatch(field))
-        return (_count_numbers(fields) + cuts, -len(fields)), separator, rows
+        # But commas would make such a number of the middle of "0,5 200,5".
+        cuts = [len(field.split()) - 1 for field in fields if SPACED.fullmatch(field)]
+        score = _count_numbers(fields) + (-len(cuts) if separator == "," else sum(cuts))
+        return (score, -len(fields)), separator, rows
 
     present = [s for s in ";\t|," if any(s in line for line in lines.values())]
     _, separator, rows = max(map(attempt, [*present, None]), key=lambda result: result[0])
@@ -134,7 +142,7 @@ def find_decimal(numbers: list[str], separator: str | None) -> str:
 
 
 def _count_numbers(fields: list[str]) -> int:
-    return sum(1 for field in fields if _NUMBER.fullmatch(field) or _SPACED.fullmatch(field))
+    return sum(1 for field in fields if _NUMBER.fullmatch(field) or SPACED.fullmatch(field))
 
 
 def _may_be_row(fields: list[str], width: int) -> bool:

@@ -66,12 +66,13 @@ def read(data: bytes, suffix: str, columns: Columns | None, decimal: str | None)
     numbers = [row[i] for row in rows for i in chosen]
     decimal = decimal or _dialect.find_decimal(numbers, sample.separator)
     layout = Layout(sample.width, chosen, sample.separator, decimal, head.fields)
+    first_row = text.position
     if head.n_rows is None:
         points = read_rows(text, layout)
     else:
         points = _read_scans(text, layout, head.n_rows)
 
-    _check_summary(data, sample)
+    _check_summary(data, first_row, sample.separator)
     # A header with more names than there are fields has been found to start with the axes.
     is_named = any(find_axes(names)) or (not names and len(head.names) > sample.width)
     if columns is None and not is_named:
@@ -173,14 +174,16 @@ def _check_commas(rows: list[list[str]], sample: Sample) -> None:
         )
 
 
-def _check_summary(data: bytes, sample: Sample) -> None:
+def _check_summary(data: bytes, first_row: int, separator: str | None) -> None:
     """Refuse a last row that a spreadsheet has labelled as the total of those above it."""
-    text = Text(data, max(0, len(data) - 4096))
-    for start, line in [(text.start, line) for line in text][-1:]:
-        labels = set(filter(_SUMMARY.fullmatch, split(line, sample.separator)))
-        above = {field for begin, row in sample.rows.items() if begin < start for field in row}
-        if labels - above and not is_comment(line):
-            raise Text(data, start).error("it may sum up the other rows: remove or rename it")
+    text = Text(data, max(first_row, len(data) - 4096))
+    next(iter(text), None)  # It is the first row, or may be cut.
+    rows = [(text.start, split(line, separator)) for line in text if not is_comment(line)]
+    for start, fields in [row for row in rows if any(row[1])][-1:]:
+        for label in filter(_SUMMARY.fullmatch, fields):
+            as_field = re.compile(rb'(?<![^\s",;|])%b(?![^\s",;|])' % label.encode())
+            if not as_field.search(data, first_row, start):
+                raise Text(data, start).error("it may sum up the other rows: remove or rename it")
 
 
 def _check_other_contents(points: np.ndarray, rows: list[list[str]]) -> None:

@@ -21,6 +21,8 @@ from pointcloud_manifold.ops import _threads
 
 _BLOCK_BYTES, _BLOCKS_AHEAD = 2**22, 32
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n?|\n|\Z)")
+#: A number whose thousands are parted by spaces.
+SPACED = re.compile(r"[-+\u2212]?\d{1,3}(?:\s\d{3})+(?:[.,]\d+)?")
 _WORD = re.compile(r'(?:"[^"]*"|\S)+', re.ASCII)
 #: What spreadsheets put in a cell that has no value. It starts like a comment, and is none.
 ERROR_CELL = re.compile(r"#(?:N/A|[A-Z/0]+[!?]|#{2,}(?=[,;\t|]))")
@@ -80,7 +82,8 @@ def decode(data: bytes) -> str:
 
 def split(line: str, separator: str | None) -> list[str]:
     """Return a line's fields, without their quotes and padding."""
-    if separator is None and not line.isascii() and len(words := _WORD.findall(line)) > 1:
+    words = [] if separator or line.isascii() else _WORD.findall(line)
+    if len(words) > 1 and any(map(SPACED.fullmatch, words)):
         # Beside ordinary spaces, those that do not break may part thousands.
         line = "\t".join(word for word in words if word.strip())
         separator = "\t"
