@@ -116,7 +116,7 @@ def augment(clouds: Any, *, random_state: RandomState = None, **options: Any) ->
     By default a cloud is only turned about z:
 
     >>> x, y, z = augment([[3.0, 4.0, 1.0]], random_state=0)[0]
-    >>> round(math.hypot(x, y), 6), float(z)
+    >>> round(float(np.hypot(x, y)), 6), float(z)
     (5.0, 1.0)
     """
     if isinstance(clouds, CloudSet) and clouds.up_axis is not None:

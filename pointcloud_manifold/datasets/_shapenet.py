@@ -57,6 +57,7 @@ def load_shapenet_part(
     Examples
     --------
     >>> import tempfile
+    >>> from pathlib import Path
     >>> files = {
     ...     "synsetoffset2category.txt": "Bag 02773838\n",
     ...     "train_test_split/shuffled_val_file_list.json": '["shape_data/02773838/a"]',
