@@ -2,8 +2,10 @@
 
 import ctypes
 import math
+import pathlib
 import platform
 import statistics
+import sys
 import time
 
 import torch
@@ -31,6 +33,37 @@ def median_seconds(function, budget=2.0):
     while len(times) < 3 or sum(times) < budget:
         times.append(timed(function)[0])
     return statistics.median(times)
+
+
+def least_seconds(*functions, budget=0.15):
+    """The least time of each function. They take turns, so that all meet the same machine."""
+    rounds = []
+    while sum(map(sum, rounds)) < budget * len(functions) and len(rounds) < 40:
+        rounds.append([timed(function)[0] for function in functions])
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def seconds_and_mib(function):
+    """The least time of a call, and the memory that it adds at its peak (Linux only, from 1 up)."""
+    own = pathlib.Path("/proc/self")
+
+    def status(key):
+        return int((own / "status").read_text().split(f"{key}:")[1].split()[0]) / 1024
+
+    ctypes.CDLL(None).malloc_trim(0)
+    (own / "clear_refs").write_text("5")  # Resets the peak.
+    before = status("VmRSS")
+    (seconds,) = least_seconds(function)
+    return seconds, max(1, status("VmHWM") - before)
+
+
+def run_sections(*sections):
+    """Call the functions that the command line names, or all."""
+    by_name = {section.__name__: section for section in sections}
+    if set(sys.argv[1:]) - set(by_name):
+        sys.exit(f"the sections are {', '.join(by_name)}")
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()
 
 
 def listing_1(v, cloud, sigma):

@@ -7,18 +7,13 @@ and the peak memory in float32 (Linux only). "Growth" is that of both from a ten
 The clouds are tori, curves, sheets and clustered scans with outliers.
 """
 
-import contextlib
-import ctypes
 import functools
-import math
-import pathlib
-import re
 import subprocess
 import sys
 
 import numpy as np
 import torch
-from common import timed
+from common import run_sections, seconds_and_mib, timed
 
 import pointcloud_manifold as pcm
 
@@ -46,33 +41,15 @@ def draw(*shape, dtype):
     return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
 
 
-def resident(field):
-    return int(re.search(rf"{field}:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-
-
-def measure(call):
-    """Return the best seconds of a call that is repeated if quick, and its peak MiB."""
-    memory = math.nan
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
-        pathlib.Path("/proc/self/clear_refs").write_text("5")
-        memory = resident("VmRSS")
-    times = [timed(call)[0]]
-    memory = memory if math.isnan(memory) else max(1, (resident("VmHWM") - memory) / 1024)
-    while sum(times) < 0.15:
-        times.append(timed(call)[0])
-    return min(times), memory
-
-
 def row(name, make, size, grows=True):
     """Time ``make(size, dtype)()``."""
     dtypes, small = (torch.float32, torch.float64), min(size, 300)
     for dtype in dtypes:  # Kernels load at first use.
         make(small, dtype)()
-    (single, memory), (double, _) = (measure(make(size, dtype)) for dtype in dtypes)
+    (single, memory), (double, _) = (seconds_and_mib(make(size, dtype)) for dtype in dtypes)
     growth = ""
     if grows:
-        time, less = measure(make(size // 10, torch.float32))
+        time, less = seconds_and_mib(make(size // 10, torch.float32))
         growth = f"{single / time:7.1f}x{memory / less:6.1f}x"
     print(
         f"{name:46}{size:8,}{1e3 * single:9.1f}{1e3 * double:9.1f}{memory:6.0f}{growth}", flush=True
@@ -119,8 +96,10 @@ def fit():
     row("embedding, 2 steps", training(embedding, 2), 2048)
     for n in (20, 512):
         clouds = shapes(64, n)
-        one, ours = (measure(training(auto, steps, 64)(n, torch.float32))[0] for steps in (1, 100))
-        bare = measure(lambda clouds=clouds: bare_loop(clouds, 100))[0]
+        one, ours = (
+            seconds_and_mib(training(auto, steps, 64)(n, torch.float32))[0] for steps in (1, 100)
+        )
+        bare = seconds_and_mib(lambda clouds=clouds: bare_loop(clouds, 100))[0]
         print(
             f"  {n} points: 100 steps, {ours / bare:.2f}x a bare loop; 1 step, {1e3 * one:.0f} ms"
         )
@@ -271,9 +250,6 @@ def scores():
     row("part_iou, 200 clouds", parts, 20_480)
 
 
-SECTIONS = {x.__name__: x for x in (fit, transform, encoders, decoders, losses, scores)}
-
 if __name__ == "__main__":
     print(f"{'':46}{'size':>8}{'ms, 32':>9}{'ms, 64':>9}{'MiB':>6}{'growth':>15}")
-    for section in sys.argv[1:] or SECTIONS:
-        SECTIONS[section]()
+    run_sections(fit, transform, encoders, decoders, losses, scores)
