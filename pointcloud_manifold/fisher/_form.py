@@ -68,17 +68,17 @@ class FisherForm:
         """The kernel's smallest scale: for the Gaussian, a standard deviation."""
         return 1 / float(torch.linalg.matrix_norm(self.frame.detach(), 2))
 
-    def fixed(self, rtol: float = 1.0) -> "FisherForm":
+    def fixed(self, rtol: float = 1.0, strict: bool = False) -> "FisherForm":
         """Return the form on one lattice for all directions, at least as tight as `rtol`.
 
         It is exactly bilinear, and smooth in the cloud, as linear solves and derivatives need.
-        From 128 points in 3-D the cloud alone decides whether the lattice is coarse, and on that
-        one the motions of only a few points can err by several times `rtol`.
+        From 128 points in 3-D its lattice is the coarse one unless `strict`. There a motion whose
+        aliasing does not cancel, such as that of a few points, can err by eight times `rtol`.
         """
         form = copy.copy(self)
-        if isinstance(self._rule, LatticeRule):
+        if isinstance(rule := self._rule, LatticeRule):
             form._rule = dataclasses.replace(
-                self._rule, rtol=min(rtol, self._rule.rtol), refine=False
+                rule, rtol=min(rtol, rule.rtol), refine=False, cancels=rule.cancels and not strict
             )
         return form
 
@@ -130,7 +130,7 @@ class FisherForm:
 class EuclideanForm:
     """The plain sum of products over all points, with the interface of `FisherForm`."""
 
-    def fixed(self, rtol: float = 1.0) -> "EuclideanForm":
+    def fixed(self, rtol: float = 1.0, strict: bool = False) -> "EuclideanForm":
         """See `FisherForm.fixed`."""
         return self
 

@@ -7,8 +7,9 @@ bound ``|V| ** 2 / n``. Motions that hardly change the density have a value far 
 so a cloud with such a direction is integrated again, on a finer and wider lattice.
 
 In three dimensions few pairs lie along an axis, and the aliasing at different places cancels, so
-large clouds start on a coarse lattice. They are integrated again on a fine one if the integrand
-turns out to fill only a few places, or if the points keep step with the lattice.
+large clouds start on a coarse lattice. That is in doubt if the integrand turns out to fill only a
+few places, or if the points keep step with the lattice. Then the error is measured: moving the
+cloud by half a cell turns its sign. A cloud whose value changes is integrated on a fine lattice.
 """
 
 import functools
@@ -34,9 +35,11 @@ _MANY_POINTS = 128
 _CANCELLATION = 8.4
 #: It cancels if the integrand fills this many cubic bandwidths, as that of 12 lone points does.
 _MIN_VOLUME = 700
-#: The places of points between the lattice's planes are counted in this many bins.
-_BINS = 16
-_HARMONICS = np.exp(2j * np.pi / _BINS * np.outer([1, 2], np.arange(_BINS)))
+#: Shifts in cells, each with the volume under which it is tried. The first is blind to a pair
+#: along the diagonal of a cell's face, whose aliasing counts only if little else does.
+_SHIFTS = (((0.5, 0.5, 0.5), math.inf), ((0.5, 0.25, 0.0), 160))
+#: A shift may change a value by this share of `rtol`.
+_STEADY = 0.25
 _COARSEST = lattice.Grid(spacing=1.15, window=8)
 _MAX_WINDOW = 120
 
@@ -78,6 +81,8 @@ class LatticeRule:
     rtol: float
     #: Whether the lattice may depend on the directions.
     refine: bool = True
+    #: Whether aliasing may be left to cancel among many points.
+    cancels: bool = True
 
     def gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the m directions."""
@@ -90,27 +95,19 @@ class LatticeRule:
     def matrix(self, cloud: Tensor, frame: Tensor, dtype: torch.dtype) -> Tensor:
         """Return ``H``, for directions whose rows `frame` multiplies.
 
-        Each cloud has one lattice, which keeps H semi-definite: that of `apply` if the rule does
-        not refine, and else one that serves the motions of single points.
+        All entries share one lattice, which keeps H semi-definite: that of `apply` if the rule
+        does not refine, and else one that serves the motions of single points.
         """
-        coarse = np.zeros(len(cloud), bool)
-        if self._starts_coarse(cloud) and not self.refine:
-            still = torch.zeros_like(cloud[:, None], dtype=dtype)
-            coarse = self._attempt(cloud.detach(), still, True, True, 0)[2]
-        parts = [
-            lattice.matrix(_take(cloud, rows), choose_grid(self.rtol, cancels, 0), frame, dtype)
-            for cancels in (False, True)
-            if len(rows := np.flatnonzero(coarse == cancels))
-        ]
-        if len(parts) == 1:
-            return parts[0]
-        return torch.cat(parts)[torch.as_tensor(coarse.argsort(kind="stable").argsort())]
+        grid = choose_grid(self.rtol, self._starts_coarse(cloud) and not self.refine, 0)
+        return lattice.matrix(cloud, grid, frame, dtype)
 
     def _starts_coarse(self, cloud: Tensor) -> bool:
-        return cloud.shape[2] == 3 and cloud.shape[1] >= _MANY_POINTS
+        return self.cancels and cloud.shape[2] == 3 and cloud.shape[1] >= _MANY_POINTS
 
     def _integrate(self, cloud: Tensor, vectors: Tensor, gram: bool) -> Tensor:
         """Integrate each cloud again, until its lattice suits what came out."""
+        if not self.refine:
+            return self._evaluate(cloud, vectors, gram, self._starts_coarse(cloud), 0).values
         result = cloud
         pending = {(0, self._starts_coarse(cloud)): np.arange(len(cloud))}
         while pending:
@@ -132,29 +129,29 @@ class LatticeRule:
     ) -> tuple[Tensor, NDArray, NDArray]:
         """Return the values, the level that each cloud needs, and whether its aliasing cancels."""
         values, nodes = self._evaluate(cloud, vectors, gram, cancels, level)
+        result, cloud, vectors = values.detach(), cloud.detach(), vectors.detach()
         n_clouds, m, n_points, _ = vectors.shape
-        needed, cancelled = np.zeros(n_clouds), np.zeros(n_clouds, bool)
-        if not (self.refine or cancels):
-            return values, needed, cancelled
-        spacing, found = choose_grid(self.rtol, cancels, level).spacing, []
-        if self.refine:
-            result, vectors = values.detach(), vectors.detach()
-            diagonal = result.diagonal(0, 1, 2) if gram else (result * vectors).sum((2, 3))
-            found += [diagonal, torch.linalg.vector_norm(vectors, dim=(2, 3))]
+        diagonal = result.diagonal(0, 1, 2) if gram else (result * vectors).sum((2, 3))
+        found = [diagonal, torch.linalg.vector_norm(vectors, dim=(2, 3))]
+        grid = choose_grid(self.rtol, cancels, level)
         if cancels:
-            found += [nodes, _count_places(cloud.detach(), spacing)]
+            found += [nodes, lattice.keeps_step(cloud, grid.spacing)[:, None]]
         table = torch.cat(found, 1).cpu().numpy()  # One copy, as each waits for the device.
-        if self.refine:
-            squares, norms, table = table[:, :m], table[:, m : 2 * m], table[:, 2 * m :]
-            with np.errstate(over="ignore"):
-                bounds = norms * norms / n_points
-            needed = (squares[..., None] < bounds[..., None] * _SHARES).sum(2).max(1)
+        squares, norms = table[:, :m], table[:, m : 2 * m]
+        with np.errstate(over="ignore"):
+            bounds = norms * norms / n_points
+        needed = (squares[..., None] < bounds[..., None] * _SHARES).sum(2).max(1)
+        cancelled = np.full(n_clouds, cancels)
         if cancels:
-            small = table[:, : m + 1] < _MIN_VOLUME / spacing**3
-            few = small[:, 0]
-            if self.refine:  # Where the level was too low, a direction's integrand is mostly error.
-                few = np.where(needed > level, few, (small[:, 1:] & (norms > 0)).any(1))
-            cancelled = ~(few | _keep_step(table[:, m + 1 :], n_points))
+            volumes = np.where(norms > 0, table[:, 2 * m : -1], np.inf).min(1) * grid.spacing**3
+            doubted = (needed <= level) & ((volumes < _MIN_VOLUME) | (table[:, -1] > 0))
+            for shift, most in _SHIFTS:
+                if len(rows := np.flatnonzero(doubted & cancelled & (volumes < most))):
+                    moved = _take(cloud, rows) + cloud.new_tensor(shift) * grid.spacing
+                    again = lattice.gram(moved, _take(vectors, rows), grid).values
+                    cancelled[rows] = np.isclose(
+                        again.diagonal(0, 1, 2).cpu().numpy(), squares[rows], _STEADY * self.rtol, 0
+                    ).all(1)
         return values, needed, cancelled
 
     def _evaluate(
@@ -166,19 +163,3 @@ class LatticeRule:
 
 def _take(batch: Tensor, rows: NDArray) -> Tensor:
     return batch if len(rows) == len(batch) else batch[torch.as_tensor(rows, device=batch.device)]
-
-
-def _count_places(cloud: Tensor, spacing: float) -> Tensor:
-    """Return histograms ``(B, _BINS D)`` of the points' places between the lattice's planes."""
-    bins = (cloud * (_BINS / spacing)).long().bitwise_and_(_BINS - 1)
-    counts = cloud.new_zeros((len(cloud), _BINS, cloud.shape[2]))
-    return counts.scatter_add_(1, bins, cloud.new_ones(()).expand_as(cloud)).flatten(1)
-
-
-def _keep_step(counts: NDArray, n_points: int) -> NDArray:
-    """Whether the points prefer one or two places, as those of a grid or of flat faces can.
-
-    Random places pass the second threshold once in a thousand clouds.
-    """
-    factors = np.abs(_HARMONICS @ counts.reshape(len(counts), _BINS, -1)).max((1, 2))
-    return factors > max(0.1 * n_points, 3 * math.sqrt(n_points))

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import pointcloud_manifold as pcm
+from pointcloud_manifold.fisher._decoder import Decoder
 from pointcloud_manifold.fisher._form import FisherForm
+from pointcloud_manifold.fisher._pullback import Pullback
 from pointcloud_manifold.ops import lattice
 from tests.reference import even_sphere, fisher_gram, make_cloud, make_fields, spacing_of
 
@@ -135,6 +137,11 @@ def along_the_lattice(kind, rng):
     field = np.zeros((160, 3)) + np.array([1.0, 0, 0])
     if kind == "padded":
         return pair, field
+    if kind == "diagonal":
+        turn = np.array([[1, 1, 0], [-1, 1, 0], [0, 0, 2**0.5]]) / 2**0.5
+        return pair @ turn, field @ turn
+    if kind == "drifting":
+        return 4.47 * np.mgrid[:16, :10, :1].reshape(3, -1).T, field
     if kind == "clusters":
         return pair + 0.3 * rng.normal(size=(160, 3)), field
     if kind == "one moving part":
@@ -145,12 +152,14 @@ def along_the_lattice(kind, rng):
     return 4.6 * np.mgrid[:8, :5, :4].reshape(3, -1).T, field
 
 
-@pytest.mark.parametrize("kind", ["padded", "clusters", "one moving part", "two faces", "grid"])
+@pytest.mark.parametrize(
+    "kind", ["padded", "diagonal", "clusters", "one moving part", "two faces", "grid", "drifting"]
+)
 def test_errors_that_do_not_cancel_are_noticed(kind, path):
     cloud, field = along_the_lattice(kind, np.random.default_rng(8))
     expected = fisher_gram(field[None], cloud, 1.0, spacing=0.5, reach=6.0).item()
-    clouds = cloud + np.linspace(0, 0.8, 3)[:, None, None]
-    inputs = torch.tensor(clouds), torch.tensor(field).expand(3, 1, -1, -1)
+    clouds = cloud + np.linspace(0, 1, 7)[:, None, None]
+    inputs = torch.tensor(clouds), torch.tensor(field).expand(7, 1, -1, -1)
     coarse = lattice.gram(*inputs, lattice.Grid(1.15, 8)).values
     assert (coarse / expected - 1).abs().max() > 5e-3
 
@@ -162,21 +171,51 @@ def test_errors_that_do_not_cancel_are_noticed(kind, path):
     np.testing.assert_allclose((images * field).sum((1, 2)), expected, rtol=5e-3)
 
 
-def test_a_fixed_form_suits_its_lattice_to_each_cloud():
-    rng = np.random.default_rng(9)
-    padded, field = along_the_lattice("padded", rng)
-    clouds = torch.tensor(np.stack([rng.uniform(0, 30, (160, 3)), padded @ AXES]))
-    fields, form = torch.tensor(field @ AXES).expand(2, 1, -1, -1), FisherForm(160, 3, 1.0).fixed()
-    images = form.apply(clouds, fields).flatten(1)
-    expected = fisher_gram(field[None], padded, 1.0).item()
-    assert images[1] @ fields[1].flatten() == pytest.approx(expected, rel=5e-3)
-    torch.testing.assert_close(images, form.matrix(clouds) @ fields[0].flatten())
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_fixed_form_has_one_lattice_for_products_and_matrices(strict):
+    cloud, field = (torch.tensor(x @ AXES) for x in along_the_lattice("padded", None))
+    form = FisherForm(160, 3, 1.0).fixed(strict=strict)
+    images = form.apply(cloud[None], field[None, None]).flatten()
+    torch.testing.assert_close(images, form.matrix(cloud[None])[0] @ field.flatten())
+    error = images @ field.flatten() / fisher_gram(field[None].numpy(), cloud.numpy(), 1.0).item()
+    assert abs(error - 1) < (5e-3 if strict else 8 * 5e-3)
 
 
-@pytest.mark.parametrize("kind", ["sphere", "box", "grid", "uniform"])
-def test_ordinary_clouds_take_one_coarse_pass(kind, monkeypatch):
+def test_a_shot_keeps_the_coarse_lattice_only_where_it_serves():
+    padded, field = (torch.tensor(x @ AXES) for x in along_the_lattice("padded", None))
+
+    def decode(codes):  # Two clusters at 1, which are one at 0.
+        return codes[:, :1, None] * padded + codes[:, 1:, None] * field
+
+    metric = Pullback(Decoder(decode, 2, (160, 3)), FisherForm(160, 3, 1.0))
+    starts = torch.tensor([[0.1, 0], [1, 0], [1, 0.4]], dtype=torch.float64)
+    vectors = torch.tensor([0.0, 1.0], dtype=torch.float64).expand(3, 2)
+    groups = [group for group in metric.suited_to_shots(starts, vectors) if group[0].any()]
+    assert [mask.tolist() for mask, _ in groups] == [[True, False, False], [False, True, True]]
+    for mask, variant in groups:
+        clouds = decode(starts[mask]).numpy()
+        expected = [fisher_gram(field[None].numpy(), cloud, 1.0).item() for cloud in clouds]
+        values = variant.gram(starts[mask], vectors[mask, None]).flatten()
+        np.testing.assert_allclose(values, expected, rtol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "checks"), [("sphere", 0), ("box", 0), ("uniform", 0), ("grid", 1)]
+)
+def test_ordinary_clouds_take_one_coarse_pass(kind, checks, monkeypatch):
     rng, gram, grids = np.random.default_rng(10), lattice.gram, []
     monkeypatch.setattr(lattice, "gram", lambda *inputs: grids.append(inputs[2]) or gram(*inputs))
     cloud = make_cloud(kind, 512, 3, rng)
     pcm.fisher.squared_norm(make_fields(cloud, rng)[:2], cloud, 0.5 * spacing_of(cloud))
-    assert grids == [(1.15, 8)]
+    assert grids == [(1.15, 8)] * (1 + checks)
+
+
+@pytest.mark.parametrize("k", [2, 4])
+def test_wide_kernels_stay_on_the_coarse_lattice(k, monkeypatch):
+    rng, gram, grids = np.random.default_rng(11), lattice.gram, set()
+    monkeypatch.setattr(lattice, "gram", lambda *inputs: grids.add(inputs[2]) or gram(*inputs))
+    cloud = make_cloud("box", 200, 3, rng)
+    fields, sigma = make_fields(cloud, rng)[1:3], k * spacing_of(cloud)
+    values = pcm.fisher.squared_norm(fields, cloud, sigma)
+    np.testing.assert_allclose(values, fisher_gram(fields, cloud, sigma).diagonal(), rtol=5e-3)
+    assert grids == {(1.15, 8)}

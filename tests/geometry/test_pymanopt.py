@@ -5,7 +5,8 @@ import torch
 from pymanopt.optimizers import ConjugateGradient, SteepestDescent, TrustRegions
 
 import pointcloud_manifold as pcm
-from tests.reference import even_sphere
+from pointcloud_manifold.fisher._form import FisherForm
+from tests.reference import even_sphere, fisher_gram
 from tests.surfaces import Sphere, Surface, latent_space
 
 OPTIMIZERS = [SteepestDescent, ConjugateGradient, TrustRegions]
@@ -183,3 +184,15 @@ def test_bad_input_is_named():
         pcm.to_pymanopt(space).euclidean_to_riemannian_gradient(CLOUD, CLOUD * np.nan)
     with pytest.raises(ValueError, match=r"point must have shape \(3, 2\), got \(1, 3, 2\)"):
         pcm.to_pymanopt(space).retraction(CLOUD[None], CLOUD)
+
+
+def test_the_motion_of_one_point_among_many_meets_rtol():
+    cloud = 3 * normal(130, 3)
+    # The last point lies four bandwidths from a cluster, along an axis of the tilted lattice.
+    axis = FisherForm(1, 3, 1.0).frame.numpy().T[0]
+    cloud[-6:], v = 15 + np.array([0, 0, 0, 0, 0, 4])[:, None] * axis, np.zeros((130, 3))
+    v[-1] = axis
+    expected = fisher_gram(v[None], cloud, 1.0, spacing=0.5, reach=6.0).item()
+    manifold = pcm.to_pymanopt(pcm.PointCloudStatisticalManifold(130, 3, 1.0), damping=0)
+    values = [manifold.inner_product(cloud + shift * axis, v, v) for shift in (0, 0.3, 0.6)]
+    np.testing.assert_allclose(values, expected, rtol=5e-3)

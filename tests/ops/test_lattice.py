@@ -2,7 +2,13 @@ import pytest
 import torch
 
 from pointcloud_manifold.ops import lattice
-from pointcloud_manifold.ops.lattice import _fused, _matrix, _transfer_numba, _transfer_torch
+from pointcloud_manifold.ops.lattice import (
+    _coherence,
+    _fused,
+    _matrix,
+    _transfer_numba,
+    _transfer_torch,
+)
 from pointcloud_manifold.ops.lattice._grid import Tiles, label_rows
 from pointcloud_manifold.ops.lattice._transfer import gather, spread
 
@@ -81,9 +87,26 @@ def test_long_jobs_give_the_same_in_steps(max_points, monkeypatch):
 def test_the_nodes_that_lone_points_fill(m, path):
     cloud, grid = 50 * torch.eye(3, dtype=torch.float64)[None], lattice.Grid(0.5, 24)
     vectors = torch.nn.functional.normalize(randn(1, m, 3, 3), dim=3)
-    volumes = [8 * torch.pi**1.5] + [32 / 3 * torch.pi**1.5] * m
+    volumes = [32 / 3 * torch.pi**1.5] * m
     nodes = lattice.gram(cloud, vectors, grid).nodes[0]
     assert (nodes * 0.5**3 / 3).tolist() == pytest.approx(volumes, rel=1e-6)
+
+
+def test_points_in_step_are_told_from_random_ones(path):
+    random = 10 * randn(40, 512, 3)
+    assert lattice.keeps_step(random, 1.15).sum() <= 2
+    # Rows that drift by a whole cell across the cloud, and those that do not drift.
+    for period in (3, 3 + 1 / 8):
+        rows = random[:3].clone()
+        for axis in range(3):
+            rows[axis, :, axis] = 1.15 * period * (torch.arange(512) % 8 - 1e4)
+        assert lattice.keeps_step(rows, 1.15).all()
+
+
+def test_both_paths_sum_the_same_phases():
+    clouds, squares = 20 * randn(3, 300, 3), torch.zeros(3, 4, 13, dtype=torch.float64)
+    _coherence._square_sums(clouds.numpy(), 14.0, squares.numpy())
+    torch.testing.assert_close(_coherence._square_sums_in_torch(clouds, 14.0), squares.float())
 
 
 @pytest.mark.parametrize("max_kept", [0, 2**24])

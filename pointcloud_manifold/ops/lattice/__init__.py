@@ -1,5 +1,6 @@
 """Gaussian sums on a sparse lattice, and the Fisher forms that they integrate."""
 
+from pointcloud_manifold.ops.lattice._coherence import keeps_step
 from pointcloud_manifold.ops.lattice._cover import cover
 from pointcloud_manifold.ops.lattice._forms import Integral, apply, gram
 from pointcloud_manifold.ops.lattice._grid import Grid
@@ -12,6 +13,7 @@ __all__ = [
     "apply",
     "cover",
     "gram",
+    "keeps_step",
     "masses",
     "matrix",
     "squared_gap",
