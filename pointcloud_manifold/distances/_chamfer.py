@@ -6,8 +6,10 @@ from torch import Tensor
 from pointcloud_manifold.distances._common import as_pairs
 from pointcloud_manifold.ops.gaps import mean_squares
 from pointcloud_manifold.ops.nearest import nearest_both_ways
+from pointcloud_manifold.ops.transforms import opaque
 
 
+@opaque
 def chamfer(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> Tensor:
     r"""Return the mean squared nearest distance, summed over both directions.
 

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from pointcloud_manifold.distances._common import as_pairs, check_power, power_sum
 from pointcloud_manifold.ops.assignment import MAX_POINTS, assign
+from pointcloud_manifold.ops.transforms import opaque
 from pointcloud_manifold.ops.transport import transport
 
 #: Beyond this power, the costs of near pairs vanish beside those of far ones.
 _MAX_POWER = 8
 
 
+@opaque
 def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float = 2) -> Tensor:
     r"""Return the earth mover's, or Wasserstein, distance: by default :math:`W_2`.
 

@@ -20,6 +20,7 @@ from pointcloud_manifold.distances._quantiles import (
 from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops.nearest import magnitude
 from pointcloud_manifold.ops.slicing import fewest_directions
+from pointcloud_manifold.ops.transforms import opaque
 
 #: The clouds along a tile's side, and the projections of them that are held at once: as a rule,
 #: and at most.
@@ -28,6 +29,7 @@ _MAX_SIDE, _VALUES_AT_ONCE, _MAX_VALUES = 1024, 2**21, 2**23
 _CROWD = 8
 
 
+@opaque
 def pairwise_sliced_wasserstein(
     a: Tensor | ArrayLike,
     b: Tensor | ArrayLike | None = None,

@@ -10,8 +10,10 @@ from pointcloud_manifold.distances._common import as_pairs
 from pointcloud_manifold.distances._directions import directions_for
 from pointcloud_manifold.distances._quantiles import check_kept, paired, wants_gradient
 from pointcloud_manifold.ops.slicing import sorted_projections
+from pointcloud_manifold.ops.transforms import opaque
 
 
+@opaque
 def sliced_wasserstein(
     a: Tensor | ArrayLike,
     b: Tensor | ArrayLike,
@@ -64,6 +66,7 @@ def sliced_wasserstein(
     return paired(a, b, directions).reshape(batch)
 
 
+@opaque
 def sliced_features(
     clouds: Tensor | ArrayLike,
     n_projections: int = 300,

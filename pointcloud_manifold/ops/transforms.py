@@ -5,6 +5,7 @@ pass that is itself differentiable: the derivative of an opaque function is anot
 """
 
 import functools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from pointcloud_manifold._validation import as_generator
 from pointcloud_manifold.ops import dispatch
 
 Function = Callable[..., Sequence[Tensor]]
@@ -34,6 +36,9 @@ def opaque(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
                 f"{function.__name__} takes forward mode once, got it nested: "
                 "use torch.func.hessian, or jacrev for all derivatives but one"
             )
+        if not isinstance(values.get("random_state", 0), numbers.Integral):
+            # Each derivative runs the function again, and must see the same draw.
+            values["random_state"] = as_generator(values["random_state"]).integers(2**63)
 
         def plain(*tensors: Tensor) -> tuple[Tensor]:
             new = values | dict(zip(given, tensors, strict=True))
