@@ -1,5 +1,6 @@
 import doctest
 import importlib
+import inspect
 import operator
 import pathlib
 import re
@@ -19,6 +20,21 @@ SOURCES = [path for path in ROOT.glob("pointcloud_manifold/**/*.py") if ">>>" in
 def test_importing_the_package_loads_nothing_heavy():
     code = "import sys, pointcloud_manifold; print({'torch', 'geomstats'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_api_page_lists_each_public_name_and_each_has_an_example():
+    public = {}
+    for name in pointcloud_manifold.__all__:
+        value = getattr(pointcloud_manifold, name)
+        if inspect.ismodule(value):
+            public |= {f"{name}.{inner}": getattr(value, inner) for inner in value.__all__}
+        else:
+            public[name] = value
+    del public["solvers.ConvergenceError"]  # It stands at the top level too.
+    public = {name: value for name, value in public.items() if callable(value)}
+    listed = re.findall(r"^   ([\w.]+)$", (ROOT / "docs/api.rst").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(public)
+    assert [name for name, value in public.items() if ">>>" not in value.__doc__] == []
 
 
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.stem)
