@@ -56,10 +56,6 @@ class _Fused(torch.autograd.Function):
         return outputs[2]
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        return (ctx.slopes[0] * tangents[0]).sum((1, 2)) + (ctx.slopes[1] * tangents[1]).sum((1, 2))
-
-    @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             return backward_with_graph(_by_definition, ctx.saved_tensors, weights)

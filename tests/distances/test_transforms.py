@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from pointcloud_manifold import distances
 
@@ -23,6 +24,8 @@ def test_torch_func_agrees_with_autograd_and_with_differences(function):
     torch.testing.assert_close(torch.func.vmap(torch.func.grad(function))(A), expected)
     _, slope = torch.func.jvp(function, (A[0],), (V[0],))
     ahead, behind = (function(A[0] + step * V[0]) for step in (1e-7, -1e-7))
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(function(forward_ad.make_dual(A[0], V[0]))).tangent == slope
     torch.testing.assert_close(slope, (ahead - behind) / 2e-7, rtol=1e-6, atol=1e-7)
 
 

@@ -15,5 +15,5 @@ def test_the_mean_squares_and_their_derivatives(wanted, path):
     expected = there.square().sum(2).mean(1) + back.square().sum(2).mean(1)
     inputs = [a.requires_grad_(wanted[0]), b.requires_grad_(wanted[1]), to_b, to_a]
     torch.testing.assert_close(mean_squares(*inputs), expected)
-    assert torch.autograd.gradcheck(mean_squares, inputs, check_forward_ad=True)
+    assert torch.autograd.gradcheck(mean_squares, inputs)
     assert torch.autograd.gradgradcheck(mean_squares, inputs)
