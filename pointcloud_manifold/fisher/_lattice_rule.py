@@ -35,9 +35,12 @@ _MANY_POINTS = 128
 _CANCELLATION = 8.4
 #: It cancels if the integrand fills this many cubic bandwidths, as that of 12 lone points does.
 _MIN_VOLUME = 700
-#: Shifts in cells, each with the volume under which it is tried. The first is blind to a pair
-#: along the diagonal of a cell's face, whose aliasing counts only if little else does.
-_SHIFTS = (((0.5, 0.5, 0.5), math.inf), ((0.5, 0.25, 0.0), 160))
+#: A motion is local if its integrand fills under this share of the density's volume, and under
+#: `_MIN_VOLUME` divided by it. Its points may keep step though the cloud's do not.
+_LOCAL = 0.3
+#: Shifts in cells. The first is blind to pairs along the diagonal of a cell's face, whose aliasing
+#: counts only in a local motion, or in one that fills less than this.
+_SHIFTS, _PAIR_VOLUME = ((0.5, 0.5, 0.5), (0.5, 0.25, 0.0)), 160
 #: A shift may change a value by this share of `rtol`.
 _STEADY = 0.25
 _COARSEST = lattice.Grid(spacing=1.15, window=8)
@@ -143,10 +146,13 @@ class LatticeRule:
         needed = (squares[..., None] < bounds[..., None] * _SHARES).sum(2).max(1)
         cancelled = np.full(n_clouds, cancels)
         if cancels:
-            volumes = np.where(norms > 0, table[:, 2 * m : -1], np.inf).min(1) * grid.spacing**3
-            doubted = (needed <= level) & ((volumes < _MIN_VOLUME) | (table[:, -1] > 0))
-            for shift, most in _SHIFTS:
-                if len(rows := np.flatnonzero(doubted & cancelled & (volumes < most))):
+            volumes = table[:, 2 * m : -1] * grid.spacing**3
+            least = np.where(norms > 0, volumes[:, 1:], np.inf).min(1)
+            local = least < np.minimum(_LOCAL * volumes[:, 0], _MIN_VOLUME / _LOCAL)
+            in_step = table[:, -1] > 0
+            doubts = local | in_step | (least < _MIN_VOLUME), local | (least < _PAIR_VOLUME)
+            for shift, doubted in zip(_SHIFTS, doubts, strict=True):
+                if len(rows := np.flatnonzero(doubted & cancelled & (needed <= level))):
                     moved = _take(cloud, rows) + cloud.new_tensor(shift) * grid.spacing
                     again = lattice.gram(moved, _take(vectors, rows), grid).values
                     cancelled[rows] = np.isclose(

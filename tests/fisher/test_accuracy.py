@@ -142,9 +142,12 @@ def along_the_lattice(kind, rng):
         return pair @ turn, field @ turn
     if kind == "drifting":
         return 4.47 * np.mgrid[:16, :10, :1].reshape(3, -1).T, field
+    if kind == "moving row":
+        row, still = 4.6 * np.mgrid[:24, :1, :1].reshape(3, -1).T, rng.uniform(8, 40, (300, 3))
+        return np.concatenate([row, still]), np.concatenate([field[:24], 0 * still])
     if kind == "clusters":
         return pair + 0.3 * rng.normal(size=(160, 3)), field
-    if kind == "one moving part":
+    if kind == "moving part":
         still = rng.uniform(10, 35, (160, 3))
         return np.concatenate([pair, still]), np.concatenate([field, 0 * still])
     if kind == "two faces":
@@ -153,7 +156,17 @@ def along_the_lattice(kind, rng):
 
 
 @pytest.mark.parametrize(
-    "kind", ["padded", "diagonal", "clusters", "one moving part", "two faces", "grid", "drifting"]
+    "kind",
+    [
+        "padded",
+        "diagonal",
+        "clusters",
+        "moving part",
+        "moving row",
+        "two faces",
+        "grid",
+        "drifting",
+    ],
 )
 def test_errors_that_do_not_cancel_are_noticed(kind, path):
     cloud, field = along_the_lattice(kind, np.random.default_rng(8))

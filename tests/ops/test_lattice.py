@@ -87,7 +87,7 @@ def test_long_jobs_give_the_same_in_steps(max_points, monkeypatch):
 def test_the_nodes_that_lone_points_fill(m, path):
     cloud, grid = 50 * torch.eye(3, dtype=torch.float64)[None], lattice.Grid(0.5, 24)
     vectors = torch.nn.functional.normalize(randn(1, m, 3, 3), dim=3)
-    volumes = [32 / 3 * torch.pi**1.5] * m
+    volumes = [8 * torch.pi**1.5] + [32 / 3 * torch.pi**1.5] * m
     nodes = lattice.gram(cloud, vectors, grid).nodes[0]
     assert (nodes * 0.5**3 / 3).tolist() == pytest.approx(volumes, rel=1e-6)
 

@@ -28,8 +28,8 @@ class Integral(NamedTuple):
     """A form's values, and how widely its integrands are spread."""
 
     values: Tensor
-    #: (B, m): the number of nodes ``(sum f)^2 / sum f^2`` that share in each direction's
-    #: ``f = q^2 / p``. It means nothing for a direction that is zero.
+    #: (B, m + 1): the number of nodes ``(sum f)^2 / sum f^2`` that share in the density, and in
+    #: each direction's ``q^2 / p``. It means nothing for a direction that is zero.
     nodes: Tensor
 
 
@@ -62,7 +62,8 @@ def apply(clouds: Tensor, vectors: Tensor, grid: Grid) -> Integral:
         parts = [form(clouds, group, tiles) for group in groups]
     images, nodes = parts[0]
     if len(parts) > 1:
-        images, nodes = (torch.cat(column, 1) for column in zip(*parts, strict=True))
+        images = torch.cat([part[0] for part in parts], 1)
+        nodes = torch.cat([nodes[:, :1], *(part[1][:, 1:] for part in parts)], 1)
     return Integral(images * grid.weight(*clouds.shape[1:]), nodes)
 
 
@@ -70,7 +71,7 @@ def apply(clouds: Tensor, vectors: Tensor, grid: Grid) -> Integral:
 def _fused(grid: Grid) -> FusedForm:
     def definition(form: Callable[..., Tensor], clouds: Tensor, vectors: Tensor) -> Tensor:
         tiles = Tiles.under(clouds, grid, vectors.dtype)
-        return form(clouds, tiles, *_fields(clouds, vectors, tiles))
+        return form(clouds, tiles, *_fields(clouds, vectors, tiles)[1:])
 
     definitions = (functools.partial(definition, form) for form in (_gram, _apply))
     return FusedForm(functools.partial(fused_pass, grid=grid), *definitions)
@@ -80,9 +81,9 @@ def _measured(
     form: Callable[..., Tensor], clouds: Tensor, vectors: Tensor, tiles: Tiles
 ) -> tuple[Tensor, ...]:
     """Return the node sums of `form`, and the `Integral.nodes`."""
-    q, ratios = _fields(clouds, vectors, tiles)
+    p, q, ratios = _fields(clouds, vectors, tiles)
     with torch.no_grad():
-        integrands = q * ratios
+        integrands = torch.cat([p, q * ratios], 1)
         # Norms in the widest float neither overflow nor vanish for directions of any size.
         norms = torch.linalg.vector_norm(integrands, dim=2, dtype=clouds.dtype)
         sums, squares = (tiles.by_cloud(x) for x in (integrands.sum(2).to(norms), norms**2))
@@ -93,8 +94,8 @@ def _measured(
 # They are reached by slices: a list of indices would be copied to the device, which waits for it.
 
 
-def _fields(clouds: Tensor, vectors: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
-    """Return the fields ``q`` and ``q / p`` of each direction."""
+def _fields(clouds: Tensor, vectors: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the field ``p``, and ``q`` and ``q / p`` of each direction."""
     n_clouds, m, n_points, dim = vectors.shape
     moments = vectors.new_zeros((n_clouds, n_points, m + 1, 8))
     moments[:, :, 0, 0].fill_(1)
@@ -104,7 +105,7 @@ def _fields(clouds: Tensor, vectors: Tensor, tiles: Tiles) -> tuple[Tensor, Tens
     p, q = field[:, :1] + FLOOR, field[:, 1:]
     # Scaling both by a constant near p keeps the powers of p in derivatives within float32.
     scale = p.detach().reciprocal()
-    return q, (q * scale) / (p * scale)
+    return p, q, (q * scale) / (p * scale)
 
 
 def _gram(clouds: Tensor, tiles: Tiles, q: Tensor, ratios: Tensor) -> Tensor:

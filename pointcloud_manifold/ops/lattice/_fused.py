@@ -83,7 +83,7 @@ def _run(
     outputs = (
         np.zeros(n_jobs, bool),
         np.zeros((n_jobs, m, m)),
-        np.zeros((n_jobs, 2, m)),
+        np.zeros((n_jobs, 2, m + 1)),
         np.zeros((n_entries * pull, dim)),
         np.empty((m, n_entries * pull, dim), fields.dtype),
     )

@@ -124,18 +124,22 @@ def _integrate_tile(
     for a in range(m):
         ratio, q = advance(ratios, a * size), _channel(tile, a + 1, n_rows)
         scale = full(zero, scales[a])
-        total = squares = zero
+        total = squares = p_total = p_squares = zero
         for row in range(n_rows):
             p, rate = load_narrow(tile, row * WIDE) + FLOOR, load_narrow(q, row * WIDE)
             quotient = rate / p
             store(ratio, row * LANES, quotient)
             product = quotient * rate
-            scaled = product * scale + _SMALL
+            scaled, p = product * scale + _SMALL, p + _SMALL
             total, squares = total + product, squares + scaled * scaled
+            p_total, p_squares = p_total + p, p_squares + p * p
         own = sums(total)[0]
         gram[a, a] += own
-        powers[0, a] += own
-        powers[1, a] += sums(squares)[0] / scales[a] / scales[a]
+        powers[0, a + 1] += own
+        powers[1, a + 1] += sums(squares)[0] / scales[a] / scales[a]
+        if a == 0:
+            powers[0, 0] += sums(p_total)[0]
+            powers[1, 0] += sums(p_squares)[0]
         for b in range(a):
             q, total = _channel(tile, b + 1, n_rows), zero
             for row in range(n_rows):
