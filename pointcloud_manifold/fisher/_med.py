@@ -15,6 +15,8 @@ _MAX_COPIES, _COPY_RATIO = 32, 1e4
 #: Random points are now and then this close too, so these count only if a sample has many.
 _MAX_SCANS, _SCAN_RATIO = 8, 20
 _SAMPLE, _MANY = 64, 16
+#: Fewer sets than `_MANY` are a cloud's clusters, unless their gaps are this share of its extent.
+_ROUNDING = 2.0**-20
 _QUERIES_AT_ONCE = 2**15
 
 
@@ -27,6 +29,7 @@ def med(cloud: Any) -> Tensor:
     leaves it unchanged. So do twins: up to 32 points that are 10,000 times closer to each other
     than to the rest, like copies of a vertex that differ by rounding. If about a quarter of the
     points lie in sets of up to 8 that are 20 times closer, as in merged scans, these are twins too.
+    Where under 16 points would remain, the sets are clusters, and only rounding makes twins.
 
     Parameters
     ----------
@@ -132,7 +135,10 @@ def _spacing(points: NDArray) -> float:
         distances, neighbours = tree.query(points[rows], width)
         twins = np.arange(width) <= _count_twins(distances, scans)[:, None]
         kept[rows] = ~(twins & (neighbours < rows[:, None])).any(axis=1)
-    return np.median(nearest if kept.all() else _nearest(KDTree(points[kept])))
+    rounding = nearest[~kept] < _ROUNDING * np.ptp(points, axis=0).max()
+    if kept.all() or (kept.sum() < _MANY and not rounding.all()):
+        return np.median(nearest)
+    return np.median(_nearest(KDTree(points[kept])))
 
 
 def _nearest(tree: Any) -> NDArray:

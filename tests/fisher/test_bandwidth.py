@@ -139,3 +139,10 @@ def test_med_sees_no_twins_in_ordinary_clouds(n_points):
     outlier = np.concatenate([sheets[:, 1:], np.full((10, 1, 2), 1e9)], 1)
     for clouds in (np.sin(angles + np.array([0, 1])), sheets, sheets + 5e6, outlier):
         np.testing.assert_allclose(med(clouds), [dense_med(cloud) for cloud in clouds])
+
+
+@pytest.mark.parametrize(("n_clusters", "size", "gap"), [(2, 8, 1e2), (4, 5, 1e2), (2, 22, 1e5)])
+def test_med_sees_no_twins_in_a_few_clusters(n_clusters, size, gap):
+    points = np.random.default_rng(size).normal(size=(n_clusters, size, 2))
+    cloud = (points + gap * np.arange(n_clusters)[:, None, None]).reshape(-1, 2)
+    assert med(cloud) == pytest.approx(dense_med(cloud))
