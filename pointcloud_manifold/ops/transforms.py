@@ -12,6 +12,7 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 from pointcloud_manifold._validation import as_generator
 from pointcloud_manifold.ops import dispatch
@@ -25,10 +26,12 @@ def opaque(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
-        values: dict[Any, Any] = dict(enumerate(args))
-        values.update(kwargs)
-        given = {key: value for key, value in values.items() if isinstance(value, Tensor)}
         transforms = [x.key().name for x in torch._C._functorch.get_interpreter_stack() or ()]
+        if not transforms and forward_ad._current_level < 0:
+            return function(*args, **kwargs)
+        # Tensors within lists count too: their derivatives must not be dropped in silence.
+        values, layout = _pytree.tree_flatten((args, kwargs))
+        given = {index: value for index, value in enumerate(values) if isinstance(value, Tensor)}
         if not transforms and all(forward_ad.unpack_dual(x)[1] is None for x in given.values()):
             return function(*args, **kwargs)
         if transforms.count("Jvp") > 1:  # torch would take the outer derivative to be zero.
@@ -36,13 +39,15 @@ def opaque(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
                 f"{function.__name__} takes forward mode once, got it nested: "
                 "use torch.func.hessian, or jacrev for all derivatives but one"
             )
-        if not isinstance(values.get("random_state", 0), numbers.Integral):
+        seed = {}
+        if not isinstance(kwargs.get("random_state", 0), numbers.Integral):
             # Each derivative runs the function again, and must see the same draw.
-            values["random_state"] = as_generator(values["random_state"]).integers(2**63)
+            seed["random_state"] = as_generator(kwargs["random_state"]).integers(2**63)
 
         def plain(*tensors: Tensor) -> tuple[Tensor]:
-            new = values | dict(zip(given, tensors, strict=True))
-            return (function(*[new.pop(index) for index in range(len(args))], **new),)  # type: ignore[arg-type]
+            new = dict(enumerate(values)) | dict(zip(given, tensors, strict=True))
+            positional, named = _pytree.tree_unflatten(new.values(), layout)
+            return (function(*positional, **named | seed),)
 
         return _Opaque.apply(plain, *given.values())[0]
 
@@ -54,7 +59,8 @@ def pull_back(function: Function, n_inputs: int, wanted: Sequence[int]) -> Funct
 
     def pulled_back(*tensors: Tensor) -> Sequence[Tensor]:
         nested = torch.is_grad_enabled()  # Only inside a higher derivative.
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
+            tensors = tuple(x.clone() if x.is_inference() else x for x in tensors)
             leaves = [tensors[index].requires_grad_() for index in wanted]
             pairs = zip(function(*tensors[:n_inputs]), tensors[n_inputs:], strict=True)
             live = [(result, cotangent) for result, cotangent in pairs if result.requires_grad]
@@ -101,6 +107,8 @@ class _Opaque(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], function: Function, *tensors: Tensor) -> Any:
+        if info.batch_size == 0:
+            raise ValueError("vmap got an empty axis, expected one entry or more: use a batch axis")
         columns = [
             [x] * info.batch_size if axis is None else x.unbind(axis)
             for x, axis in zip(tensors, axes[1:], strict=True)

@@ -76,3 +76,20 @@ def test_compiling_steps_around_the_metric(recwarn, capfd):
     torch.testing.assert_close(*(torch.autograd.grad(f(cloud), cloud) for f in (compiled, total)))
     assert [str(x.message) for x in recwarn if x.category is UserWarning] == []
     assert capfd.readouterr().err == ""
+
+
+def test_derivatives_in_inference_mode():
+    expected = functional.jacobian(energy, X)
+    with torch.inference_mode():
+        torch.testing.assert_close(func.grad(energy)(X), expected)
+        torch.testing.assert_close(func.jvp(energy, (X,), (W,))[1], (expected * W).sum())
+
+
+def test_a_list_of_tensors_does_not_lose_its_derivative_in_silence():
+    with pytest.raises(ValueError, match="cloud must be"):
+        func.grad(lambda x: fisher.squared_norm(V, [x, x], 0.7).sum())(X)
+
+
+def test_mapping_over_nothing_is_refused():
+    with pytest.raises(ValueError, match="empty axis"):
+        func.vmap(energy)(X[None][:0])
