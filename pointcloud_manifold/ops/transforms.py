@@ -7,14 +7,14 @@ pass that is itself differentiable: the derivative of an opaque function is anot
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
-from pointcloud_manifold._validation import as_generator
+from pointcloud_manifold._validation import RandomState, as_generator
 from pointcloud_manifold.ops import dispatch
 
 Function = Callable[..., Sequence[Tensor]]
@@ -39,10 +39,10 @@ def opaque(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
                 f"{function.__name__} takes forward mode once, got it nested: "
                 "use torch.func.hessian, or jacrev for all derivatives but one"
             )
-        seed = {}
-        if not isinstance(kwargs.get("random_state", 0), numbers.Integral):
+        seed, state = {}, cast(RandomState, kwargs.get("random_state", 0))
+        if not isinstance(state, numbers.Integral):
             # Each derivative runs the function again, and must see the same draw.
-            seed["random_state"] = as_generator(kwargs["random_state"]).integers(2**63)
+            seed["random_state"] = as_generator(state).integers(2**63)
 
         def plain(*tensors: Tensor) -> tuple[Tensor]:
             new = dict(enumerate(values)) | dict(zip(given, tensors, strict=True))
