@@ -44,7 +44,9 @@ def load_archive(
 
     Examples
     --------
+    >>> import numpy as np
     >>> import tempfile
+    >>> from pointcloud_manifold.datasets import load_archive
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     np.savez(f"{folder}/a.npz", points=np.ones((3, 8, 3)), labels=["cup", "bed", "cup"])
     ...     data = load_archive(f"{folder}/a.npz")

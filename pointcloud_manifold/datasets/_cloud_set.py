@@ -35,6 +35,8 @@ class CloudSet:
 
     Examples
     --------
+    >>> import numpy as np
+    >>> from pointcloud_manifold.datasets import CloudSet
     >>> data = CloudSet(np.zeros((3, 8, 2)), split=np.array(["train", "train", "test"]))
     >>> data["train"].points.shape, len(data[::2])
     ((2, 8, 2), 2)

@@ -82,6 +82,7 @@ def load_folder(
     --------
     >>> import tempfile
     >>> from pathlib import Path
+    >>> from pointcloud_manifold.datasets import load_folder
     >>> from pointcloud_manifold.datasets import make_shape, write_cloud
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     for kind, name, size in [("cone", "a.ply", 300), ("box", "b.csv", 50)]:
@@ -153,6 +154,7 @@ def load_modelnet(
     --------
     >>> import tempfile
     >>> from pathlib import Path
+    >>> from pointcloud_manifold.datasets import load_modelnet
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     (path := Path(folder, "tent", "train", "tent_0001.off")).parent.mkdir(parents=True)
     ...     _ = path.write_text("OFF\n3 1 0\n1 0 0\n0 1 0\n0 0 1\n3 0 1 2\n")

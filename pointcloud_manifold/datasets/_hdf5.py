@@ -50,8 +50,10 @@ def load_hdf5(folder: PathLike, split: str | None = None) -> CloudSet:
 
     Examples
     --------
-    >>> import tempfile
     >>> import h5py
+    >>> import numpy as np
+    >>> import tempfile
+    >>> from pointcloud_manifold.datasets import load_hdf5
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     with h5py.File(f"{folder}/train0.h5", "w") as file:
     ...         file.update(data=np.ones((2, 2048, 3)), label=[[7], [3]])
@@ -102,8 +104,10 @@ def load_scanobjectnn(
 
     Examples
     --------
-    >>> import tempfile
     >>> import h5py
+    >>> import numpy as np
+    >>> import tempfile
+    >>> from pointcloud_manifold.datasets import load_scanobjectnn
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     with h5py.File(f"{folder}/test_objectdataset.h5", "w") as file:
     ...         file.update(data=np.ones((1, 4, 3)), label=[4], mask=[[-1, 0, 2, -1]])

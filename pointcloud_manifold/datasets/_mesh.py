@@ -53,6 +53,8 @@ def sample_mesh(
 
     Examples
     --------
+    >>> import numpy as np
+    >>> from pointcloud_manifold.datasets import sample_mesh
     >>> sample_mesh(np.eye(3), [[0, 1, 2]], 4, random_state=0).sum(1).round(12).tolist()
     [1.0, 1.0, 1.0, 1.0]
     """

@@ -40,6 +40,7 @@ def normalize(clouds: Any, method: str = "sphere") -> np.ndarray:
 
     Examples
     --------
+    >>> from pointcloud_manifold.datasets import normalize
     >>> normalize([[10, 0], [14, 0]]).tolist()
     [[-1.0, 0.0], [1.0, 0.0]]
     >>> normalize([[10, 0], [14, 0]], "diameter").tolist()

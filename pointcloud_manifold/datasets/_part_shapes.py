@@ -102,6 +102,8 @@ def make_part_set(
 
     Examples
     --------
+    >>> import numpy as np
+    >>> from pointcloud_manifold.datasets import make_part_set
     >>> data = make_part_set(256, sizes=(4, 0, 0), random_state=0)
     >>> data.class_names[1], np.unique(data.parts[1]).tolist()
     ('chair', [2, 3, 4])

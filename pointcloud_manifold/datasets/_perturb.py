@@ -42,6 +42,8 @@ def add_noise(
 
     Examples
     --------
+    >>> import numpy as np
+    >>> from pointcloud_manifold.datasets import add_noise
     >>> add_noise(np.eye(3), 0.05, random_state=0).shape
     (3, 3)
     """
@@ -80,6 +82,8 @@ def thin(clouds: Any, n_points: int, random_state: RandomState = None) -> np.nda
 
     Examples
     --------
+    >>> import numpy as np
+    >>> from pointcloud_manifold.datasets import thin
     >>> thin(np.zeros((4, 100, 3)), 25, random_state=0).shape
     (4, 25, 3)
     """
@@ -115,6 +119,8 @@ def augment(clouds: Any, *, random_state: RandomState = None, **options: Any) ->
     --------
     By default a cloud is only turned about z:
 
+    >>> import numpy as np
+    >>> from pointcloud_manifold.datasets import augment
     >>> x, y, z = augment([[3.0, 4.0, 1.0]], random_state=0)[0]
     >>> round(float(np.hypot(x, y)), 6), float(z)
     (5.0, 1.0)

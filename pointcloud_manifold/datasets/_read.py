@@ -67,6 +67,7 @@ def read_cloud(
     --------
     >>> import tempfile
     >>> from pathlib import Path
+    >>> from pointcloud_manifold.datasets import read_cloud
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     _ = Path(folder, "scan.csv").write_text("id;X;Y;Z\n1;0,5;2;3\n2;1,5;2;4\n")
     ...     read_cloud(f"{folder}/scan.csv").tolist()
@@ -99,6 +100,7 @@ def read_mesh(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
     --------
     >>> import tempfile
     >>> from pathlib import Path
+    >>> from pointcloud_manifold.datasets import read_mesh
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     _ = Path(folder, "a.obj").write_text("v 0 0 0\nv 1 0 0\nv 1 1 0\nv 0 1 0\nf 1 2 3 4\n")
     ...     vertices, triangles = read_mesh(f"{folder}/a.obj")

@@ -59,6 +59,7 @@ def resample(clouds: Any, n_points: int, random_state: RandomState = None) -> np
 
     Examples
     --------
+    >>> from pointcloud_manifold.datasets import resample
     >>> resample([[0.0], [0.0], [4.0], [6.0]], 4).ravel().tolist()
     [0.0, 4.0, 6.0, 2.0]
     """
@@ -99,6 +100,7 @@ def resample_curve(curves: Any, n_points: int, *, closed: bool = True) -> np.nda
 
     Examples
     --------
+    >>> from pointcloud_manifold.datasets import resample_curve
     >>> resample_curve([[0, 0], [3, 0], [3, 1], [0, 1]], 4).tolist()
     [[0.0, 0.0], [2.0, 0.0], [3.0, 1.0], [1.0, 1.0]]
     """

@@ -34,6 +34,7 @@ def make_interpolation_set(
 
     Examples
     --------
+    >>> from pointcloud_manifold.datasets import make_interpolation_set
     >>> data = make_interpolation_set(32, sizes=(6, 3, 3), random_state=0)
     >>> data["val"].labels.tolist(), data.class_names
     ([0, 1, 2], ('cylinder', 'cone', 'ellipsoid'))
@@ -71,6 +72,7 @@ def make_clustering_set(
 
     Examples
     --------
+    >>> from pointcloud_manifold.datasets import make_clustering_set
     >>> data = make_clustering_set(32, heights=["tall"] * 3, sizes=(6, 3, 3), random_state=0)
     >>> data["train"].points.shape
     (6, 32, 3)

@@ -58,6 +58,7 @@ def load_shapenet_part(
     --------
     >>> import tempfile
     >>> from pathlib import Path
+    >>> from pointcloud_manifold.datasets import load_shapenet_part
     >>> files = {
     ...     "synsetoffset2category.txt": "Bag 02773838\n",
     ...     "train_test_split/shuffled_val_file_list.json": '["shape_data/02773838/a"]',

@@ -79,6 +79,8 @@ def make_shape(
 
     Examples
     --------
+    >>> import numpy as np
+    >>> from pointcloud_manifold.datasets import make_shape
     >>> pencil = make_shape("cylinder", 200, radius=1, height=20, random_state=0)
     >>> pencil.shape, np.ptp(pencil, axis=0).round(1).tolist()
     ((200, 3), [0.1, 0.1, 1.0])
@@ -137,6 +139,7 @@ def make_shapes(
 
     Examples
     --------
+    >>> from pointcloud_manifold.datasets import make_shapes
     >>> clouds, labels = make_shapes(4, 64, classes=["cone", "box"], random_state=0)
     >>> clouds.shape, labels.tolist()
     ((4, 64, 3), [0, 1, 0, 1])

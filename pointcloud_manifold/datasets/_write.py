@@ -36,6 +36,7 @@ def write_cloud(path: PathLike, cloud: Any) -> None:
     --------
     >>> import tempfile
     >>> from pointcloud_manifold.datasets import read_cloud
+    >>> from pointcloud_manifold.datasets import write_cloud
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     write_cloud(f"{folder}/scan.ply", [[665187.522077, 5648349.895035, 241.767693]])
     ...     read_cloud(f"{folder}/scan.ply").tolist()

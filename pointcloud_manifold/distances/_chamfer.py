@@ -38,6 +38,7 @@ def chamfer(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> Tensor:
 
     Examples
     --------
+    >>> from pointcloud_manifold.distances import chamfer
     >>> float(chamfer([[0.0, 0.0]], [[1.0, 0.0], [3.0, 0.0]]))
     6.0
     """

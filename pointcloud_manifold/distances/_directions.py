@@ -40,6 +40,7 @@ def slicing_directions(n_projections: int, dim: int, random_state: RandomState =
     --------
     Whole frames weigh every axis alike:
 
+    >>> from pointcloud_manifold.distances import slicing_directions
     >>> directions = slicing_directions(6, 3)
     >>> directions.square().mean(0).round(decimals=6).tolist()
     [0.333333, 0.333333, 0.333333]

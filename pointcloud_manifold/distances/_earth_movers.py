@@ -53,6 +53,7 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
 
     Examples
     --------
+    >>> from pointcloud_manifold.distances import earth_movers
     >>> float(earth_movers([[0.0, 0.0], [5.0, 0.0]], [[5.0, 2.0], [0.0, 2.0]]))
     2.0
     >>> round(float(earth_movers([[0], [6]], [[0], [3], [6]], power=1)), 6)

@@ -40,6 +40,7 @@ def hausdorff(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> Tensor:
 
     Examples
     --------
+    >>> from pointcloud_manifold.distances import hausdorff
     >>> float(hausdorff([[0.0, 0.0]], [[1.0, 0.0], [3.0, 0.0]]))
     3.0
     """
@@ -78,6 +79,7 @@ def averaged_hausdorff(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: f
 
     Examples
     --------
+    >>> from pointcloud_manifold.distances import averaged_hausdorff
     >>> float(averaged_hausdorff([[0.0, 0.0]], [[2.0, 0.0], [4.0, 0.0]], power=1))
     5.0
     """

@@ -65,6 +65,7 @@ def hellinger(
     --------
     Two lone points at distance d have :math:`H^2 = 1 - \exp(-d^2 / 8 \sigma^2)`:
 
+    >>> from pointcloud_manifold.distances import hellinger
     >>> round(float(hellinger([[0.0, 0.0]], [[2.0, 0.0]], 1.0)), 3)
     0.627
     """

@@ -61,6 +61,7 @@ def pairwise_sliced_wasserstein(
     Examples
     --------
     >>> import numpy as np
+    >>> from pointcloud_manifold.distances import pairwise_sliced_wasserstein
     >>> square = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
     >>> pairwise_sliced_wasserstein([square, square + 1, square + 3]).round(decimals=6).tolist()
     [[0.0, 1.0, 3.0], [1.0, 0.0, 2.0], [3.0, 2.0, 0.0]]

@@ -56,6 +56,7 @@ def sliced_wasserstein(
     --------
     A shift by v has the distance :math:`|v| / \sqrt{D}`:
 
+    >>> from pointcloud_manifold.distances import sliced_wasserstein
     >>> round(float(sliced_wasserstein([[0, 0], [5, 0]], [[6, 1], [1, 1]])), 6)
     1.0
     """
@@ -92,6 +93,7 @@ def sliced_features(
 
     Examples
     --------
+    >>> from pointcloud_manifold.distances import sliced_features
     >>> a, b = sliced_features([[[0, 0], [5, 0]], [[6, 1], [1, 1]]], 10)
     >>> len(a), round(float((a - b).norm()), 6)
     (20, 1.0)

@@ -72,6 +72,7 @@ def density(x: Any, cloud: Any, bandwidth: Any, *, kernel: str = "gaussian") -> 
 
     Examples
     --------
+    >>> from pointcloud_manifold.fisher import density
     >>> x, cloud = [[0.0], [1.0], [4.0]], [[0.0], [2.0]]
     >>> density(x, cloud, 1.0).numpy().round(3)
     array([0.226, 0.242, 0.027])
@@ -112,6 +113,7 @@ def log_density(x: Any, cloud: Any, bandwidth: Any, *, kernel: str = "gaussian")
 
     Examples
     --------
+    >>> from pointcloud_manifold.fisher import log_density
     >>> log_density([[0.0], [100.0]], [[0.0]], 1.0).numpy().round(1).tolist()
     [-0.9, -5000.9]
     """

@@ -49,6 +49,7 @@ def med(cloud: Any) -> Tensor:
     --------
     The last point is a twin, and the others' nearest neighbours lie at 1, 1, 3 and 5:
 
+    >>> from pointcloud_manifold.fisher import med
     >>> float(med([[0.0], [1.0], [4.0], [9.0], [9.000001]]))
     2.0
     """
@@ -79,6 +80,7 @@ def med_bandwidth(clouds: Any, k: float = 0.5) -> float:
     Examples
     --------
     >>> import torch
+    >>> from pointcloud_manifold.fisher import med_bandwidth
     >>> grid = torch.cartesian_prod(torch.arange(5.0), torch.arange(5.0))
     >>> med_bandwidth(torch.stack([grid, 3 * grid]), k=0.5)
     1.0

@@ -104,6 +104,7 @@ def squared_norm(
     Spinning a ring of points hardly changes its density, but inflating it does:
 
     >>> import torch
+    >>> from pointcloud_manifold.fisher import squared_norm
     >>> angles = torch.arange(24) * (torch.pi / 12)
     >>> ring = torch.stack([angles.cos(), angles.sin()], 1)
     >>> spin = torch.stack([-angles.sin(), angles.cos()], 1)
@@ -143,6 +144,7 @@ def gram_matrix(
     --------
     Two points on a line move together, or apart:
 
+    >>> from pointcloud_manifold.fisher import gram_matrix
     >>> motions = [[[1.0], [1.0]], [[-1.0], [1.0]]]
     >>> gram_matrix(motions, [[0.0], [1.0]], 1.0).abs().numpy().round(2)
     array([[0.8 , 0.  ],
@@ -186,6 +188,7 @@ def metric_vector_product(
     --------
     For points far apart, :math:`H = I / (n \sigma^2)`:
 
+    >>> from pointcloud_manifold.fisher import metric_vector_product
     >>> metric_vector_product([[1.0], [-3.0]], [[0.0], [50.0]], 0.5).numpy().round(2)
     array([[ 2.],
            [-6.]])
@@ -229,6 +232,7 @@ def metric_matrix(
     --------
     Only points whose kernels overlap are coupled:
 
+    >>> from pointcloud_manifold.fisher import metric_matrix
     >>> metric_matrix([[0.0], [1.0], [50.0]], 1.0).numpy().round(2)
     array([[0.19, 0.08, 0.  ],
            [0.08, 0.19, 0.  ],

@@ -136,6 +136,7 @@ class PointCloudAutoencoder(CodeEstimator):
     Examples
     --------
     >>> import pointcloud_manifold as pcm
+    >>> from pointcloud_manifold.learning import PointCloudAutoencoder
     >>> clouds, _ = pcm.datasets.make_shapes(12, 32, random_state=0)
     >>> model = PointCloudAutoencoder(n_steps=20, progress_bar=False, random_state=0)
     >>> codes = model.fit_transform(clouds)
@@ -204,6 +205,7 @@ class PointCloudAutoencoder(CodeEstimator):
 
         Examples
         --------
+        >>> from pointcloud_manifold.learning import PointCloudAutoencoder
         >>> model = PointCloudAutoencoder.from_preset("fcnet", n_epochs=50)
         >>> model.latent_dim, model.regularizer, model.learning_rate
         (512, 'points', 0.0001)
@@ -238,6 +240,8 @@ class PointCloudAutoencoder(CodeEstimator):
 
         Examples
         --------
+        >>> import numpy as np
+        >>> from pointcloud_manifold.learning import PointCloudAutoencoder
         >>> clouds = np.random.default_rng(0).random((8, 20, 3))
         >>> model = PointCloudAutoencoder(n_steps=4, validate_every=2, progress_bar=False)
         >>> model.fit(clouds[:6], validation_clouds=clouds[6:]).validation_steps_.tolist()
@@ -275,6 +279,8 @@ class PointCloudAutoencoder(CodeEstimator):
 
         Examples
         --------
+        >>> import numpy as np
+        >>> from pointcloud_manifold.learning import PointCloudAutoencoder
         >>> clouds = np.random.default_rng(0).random((8, 20, 3))
         >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
         >>> model.transform(clouds[0, :15]).shape
@@ -296,6 +302,8 @@ class PointCloudAutoencoder(CodeEstimator):
 
         Examples
         --------
+        >>> import numpy as np
+        >>> from pointcloud_manifold.learning import PointCloudAutoencoder
         >>> clouds = np.random.default_rng(0).random((8, 20, 3))
         >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
         >>> line = np.linspace(*model.transform(clouds[:2]), 5)
@@ -319,6 +327,8 @@ class PointCloudAutoencoder(CodeEstimator):
 
         Examples
         --------
+        >>> import numpy as np
+        >>> from pointcloud_manifold.learning import PointCloudAutoencoder
         >>> clouds = np.random.default_rng(0).random((8, 20, 3))
         >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
         >>> model.score(clouds + 5) < model.score(clouds) < 0
@@ -365,7 +375,9 @@ class PointCloudAutoencoder(CodeEstimator):
 
         Examples
         --------
+        >>> import numpy as np
         >>> import tempfile
+        >>> from pointcloud_manifold.learning import PointCloudAutoencoder
         >>> clouds = np.random.default_rng(0).random((8, 20, 3))
         >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
         >>> with tempfile.TemporaryDirectory() as folder:

@@ -43,6 +43,7 @@ class IsometricCallback(Callback):
     --------
     For a decoder at ``self.net.decoder``, pass this as ``Trainer(callbacks=[callback])``:
 
+    >>> from pointcloud_manifold.learning import IsometricCallback
     >>> callback = IsometricCallback(bandwidth=0.1, decoder="net.decoder", form="probe")
     >>> round(callback.regularizer.default_weight(latent_dim=2), 3)
     0.1

@@ -33,6 +33,7 @@ class ClusteringScore:
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import gmm_clustering
     >>> codes, labels = [[0.0], [0.2], [0.4], [9.0], [9.2], [9.4]], [0, 0, 0, 1, 1, 1]
     >>> score = gmm_clustering(codes, codes, labels, n_init=1)
     >>> sorted(score.mixture.means_.round(1).ravel().tolist())
@@ -82,6 +83,7 @@ def gmm_clustering(
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import gmm_clustering
     >>> codes, labels = [[0.0], [0.2], [0.4], [9.0], [9.2], [9.4]], [0, 0, 0, 1, 1, 1]
     >>> score = gmm_clustering(codes, codes, labels, n_init=1)
     >>> round(score.nmi, 3), round(score.silhouette, 2)

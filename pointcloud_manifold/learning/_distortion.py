@@ -31,6 +31,7 @@ class Distortion:
     Examples
     --------
     >>> import pointcloud_manifold as pcm
+    >>> from pointcloud_manifold.learning import latent_distortion
     >>> space = pcm.PointCloudStatisticalManifold(1, 2, bandwidth=1.0)
     >>> latent = pcm.LatentSpace(lambda z: z[:, None] ** 2, 2, space)
     >>> latent_distortion(latent, [[1.0, 1.0], [1.0, 2.0]]).condition_numbers.round(1).tolist()
@@ -67,7 +68,9 @@ def latent_distortion(latent: Any, codes: Any) -> Distortion:
     --------
     A decoder that moves one point twice as fast along one axis:
 
+    >>> import torch
     >>> import pointcloud_manifold as pcm
+    >>> from pointcloud_manifold.learning import latent_distortion
     >>> space = pcm.PointCloudStatisticalManifold(1, 2, bandwidth=1.0)
     >>> latent = pcm.LatentSpace(lambda z: (z * torch.tensor([2, 1]))[:, None], 2, space)
     >>> distortion = latent_distortion(latent, [[0.0, 0.0], [1.0, 2.0]])

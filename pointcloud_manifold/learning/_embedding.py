@@ -121,6 +121,7 @@ class WassersteinEmbedding(CodeEstimator):
     Examples
     --------
     >>> import pointcloud_manifold as pcm
+    >>> from pointcloud_manifold.learning import WassersteinEmbedding
     >>> clouds, labels = pcm.datasets.make_shapes(12, 32, random_state=0)
     >>> model = WassersteinEmbedding(16, supervised=True, n_steps=5, progress_bar=False)
     >>> model.fit(clouds, labels).encode(clouds).shape  # 8 atoms in the plane
@@ -251,7 +252,9 @@ class WassersteinEmbedding(CodeEstimator):
 
         Examples
         --------
+        >>> import numpy as np
         >>> import pointcloud_manifold as pcm
+        >>> from pointcloud_manifold.learning import WassersteinEmbedding
         >>> clouds = np.random.default_rng(0).random((8, 20, 3))
         >>> model = WassersteinEmbedding(16, n_steps=2, progress_bar=False).fit(clouds)
         >>> first, second = model.transform(clouds[:2])
@@ -308,6 +311,8 @@ class WassersteinEmbedding(CodeEstimator):
 
         Examples
         --------
+        >>> import numpy as np
+        >>> from pointcloud_manifold.learning import WassersteinEmbedding
         >>> clouds = np.random.default_rng(0).random((8, 20, 3))
         >>> model = WassersteinEmbedding(16, n_steps=2, progress_bar=False).fit(clouds)
         >>> critical = clouds[0][model.critical_points(clouds[0]) > 0]
@@ -349,6 +354,8 @@ class WassersteinEmbedding(CodeEstimator):
 
         Examples
         --------
+        >>> import numpy as np
+        >>> from pointcloud_manifold.learning import WassersteinEmbedding
         >>> clouds = np.random.default_rng(0).random((8, 20, 3))
         >>> model = WassersteinEmbedding(16, n_steps=2, progress_bar=False).fit(clouds)
         >>> start, end = model.encode(clouds[:2])

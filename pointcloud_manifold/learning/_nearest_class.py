@@ -33,6 +33,8 @@ class ClassRetention:
 
     Examples
     --------
+    >>> import numpy as np
+    >>> from pointcloud_manifold.learning import class_retention
     >>> train, labels = [[[0.0]], [[5.0]], [[9.0]]], ["a", "b", "c"]
     >>> path = np.reshape([0.0, 1.0, 5.0, 9.0], (1, 4, 1, 1))
     >>> class_retention(path, [["a", "c"]], train, labels).labels.tolist()
@@ -63,6 +65,7 @@ def class_distances(clouds: Any, train_clouds: Any, train_labels: Any) -> np.nda
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import class_distances
     >>> class_distances([[1.0]], [[[0.0]], [[3.0]], [[5.0]]], ["a", "b", "b"]).tolist()
     [2.0, 8.0]
     """
@@ -87,6 +90,7 @@ def nearest_class(clouds: Any, train_clouds: Any, train_labels: Any) -> np.ndarr
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import nearest_class
     >>> train = [[[0, 0], [1, 0]], [[0, 0], [0, 1]]]
     >>> nearest_class([[[0, 0], [0.1, 0.8]]], train, ["flat", "upright"]).tolist()
     ['upright']
@@ -124,6 +128,8 @@ def class_retention(
     --------
     A path of one-point clouds from "a" to "c" that passes through "b":
 
+    >>> import numpy as np
+    >>> from pointcloud_manifold.learning import class_retention
     >>> train, labels = [[[0.0]], [[5.0]], [[9.0]]], ["a", "b", "c"]
     >>> path = np.reshape([0.0, 1.0, 5.0, 9.0], (1, 4, 1, 1))
     >>> class_retention(path, [["a", "c"]], train, labels)

@@ -25,6 +25,7 @@ class PartScore:
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import part_iou
     >>> part_iou([[0, 0, 0, 0, 1]], [[0, 0, 0, 1, 1]])
     PartScore(instance_iou=0.625, category_iou=0.625, accuracy=0.8)
     """
@@ -56,6 +57,7 @@ def part_iou(parts: Any, predicted: Any, categories: Any = None) -> PartScore:
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import part_iou
     >>> part_iou([[0, 0, 0, 0, 1]], [[0, 0, 0, 1, 1]]).instance_iou
     0.625
     """

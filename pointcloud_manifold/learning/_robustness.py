@@ -29,6 +29,7 @@ class FewLabelScore:
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import few_label_transfer
     >>> codes, labels = [[0.0], [0.2], [0.4], [9.0], [9.2], [9.4]], [0, 0, 0, 1, 1, 1]
     >>> score = few_label_transfer(codes, labels, codes, labels, shares=[0.5], C=1)[0.5]
     >>> score.std, [draw.n_labels for draw in score.draws]
@@ -79,6 +80,7 @@ def few_label_transfer(
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import few_label_transfer
     >>> codes, labels = [[0.0], [0.2], [0.4], [9.0], [9.2], [9.4]], [0, 0, 0, 1, 1, 1]
     >>> scores = few_label_transfer(codes, labels, codes, labels, shares=[1, 0.5], C=1)
     >>> {share: score.mean for share, score in scores.items()}
@@ -143,7 +145,9 @@ def noise_transfer(
 
     Examples
     --------
+    >>> import numpy as np
     >>> import pointcloud_manifold as pcm
+    >>> from pointcloud_manifold.learning import noise_transfer
     >>> sizes = np.array([1, 5] * 4)
     >>> clouds = sizes[:, None, None] * np.random.default_rng(0).normal(size=(8, 50, 3))
     >>> data = clouds[:6], sizes[:6], clouds[6:], sizes[6:]

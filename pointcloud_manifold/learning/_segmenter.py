@@ -75,7 +75,9 @@ class PartSegmenter(BaseEstimator):
 
     Examples
     --------
+    >>> import numpy as np
     >>> import pointcloud_manifold as pcm
+    >>> from pointcloud_manifold.learning import PartSegmenter
     >>> clouds = np.random.default_rng(0).random((8, 20, 3))
     >>> parts = np.where(clouds[..., 2] > 0.5, "top", "leg")
     >>> quick = {"progress_bar": False, "random_state": 0}

@@ -37,6 +37,7 @@ def surface_noise(clouds: Any, k: int = 16) -> np.ndarray:
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import surface_noise
     >>> round(float(surface_noise([[0, 1], [0, -1], [9, 1], [9, -1]], k=4)) ** 2, 6)
     2.0
     """

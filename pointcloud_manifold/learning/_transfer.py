@@ -45,6 +45,7 @@ class TransferScore:
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import svm_transfer
     >>> codes, labels = [[0.0], [0.2], [0.4], [9.0], [9.2], [9.4]], [0, 0, 0, 1, 1, 1]
     >>> score = svm_transfer(codes, labels, [[1.0], [2.0], [8.0]], [0, 1, 1], protocol="paper")
     >>> score.predictions.tolist(), score.class_accuracy
@@ -110,6 +111,7 @@ def svm_transfer(
 
     Examples
     --------
+    >>> from pointcloud_manifold.learning import svm_transfer
     >>> train, test = [[0.0], [1.0], [8.0], [9.0]], [[2.0], [7.0]]
     >>> svm_transfer(train, ["cone", "cone", "box", "box"], test, ["cone", "box"]).accuracy
     1.0

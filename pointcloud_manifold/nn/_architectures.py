@@ -63,6 +63,8 @@ def make_networks(
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import make_networks
     >>> encoder, decoder = make_networks("pointnet", latent_dim=2, n_points=64)
     >>> codes = encoder(torch.rand(5, 100, 3))
     >>> codes.shape, decoder(codes).shape

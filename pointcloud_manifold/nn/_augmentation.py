@@ -38,6 +38,8 @@ class Augmentation(nn.Module):
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import Augmentation
     >>> augment = Augmentation(jitter=0.01, n_points=50)
     >>> augment(torch.ones(4, 100, 3), torch.Generator().manual_seed(0)).shape
     torch.Size([4, 50, 3])

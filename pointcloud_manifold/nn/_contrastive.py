@@ -68,6 +68,8 @@ class ContrastiveLoss(nn.Module):
     --------
     Where all codes are equal, the partner is one of 2B - 1 candidates:
 
+    >>> import torch
+    >>> from pointcloud_manifold.nn import ContrastiveLoss
     >>> round(float(ContrastiveLoss()(torch.ones(4, 8), torch.ones(4, 8)).exp()), 3)
     7.0
     """

@@ -44,6 +44,8 @@ class EdgeConv(nn.Module):
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import EdgeConv
     >>> EdgeConv(3, 16, k=8)(torch.rand(2, 50, 3)).shape
     torch.Size([2, 50, 16])
     """
@@ -117,6 +119,8 @@ class DGCNNEncoder(nn.Module):
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import DGCNNEncoder
     >>> encoder = DGCNNEncoder(8, k=10, edge_widths=(16, 32), head_widths=(64,))
     >>> encoder(torch.rand(4, 50, 3)).shape
     torch.Size([4, 8])

@@ -59,6 +59,8 @@ class FoldingNetEncoder(nn.Module):
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import FoldingNetEncoder
     >>> FoldingNetEncoder(32)(torch.rand(4, 50, 3)).shape
     torch.Size([4, 32])
     """
@@ -144,6 +146,8 @@ class FoldingNetDecoder(nn.Module):
     --------
     The weights do not depend on the number of points:
 
+    >>> import torch
+    >>> from pointcloud_manifold.nn import FoldingNetDecoder
     >>> coarse, fine = (FoldingNetDecoder(8, n, widths=(32, 32)) for n in (100, 900))
     >>> fine.folds = coarse.folds
     >>> fine(torch.rand(4, 8)).shape

@@ -96,6 +96,8 @@ class IsometricRegularizer(nn.Module):
     --------
     A decoder that moves one point twice as fast along one axis has G proportional to diag(4, 1):
 
+    >>> import torch
+    >>> from pointcloud_manifold.nn import IsometricRegularizer
     >>> regularizer = IsometricRegularizer(bandwidth=0.1)
     >>> loss = regularizer(lambda z: (z * torch.tensor([2.0, 1.0]))[:, None], torch.rand(8, 2))
     >>> print(f"{loss:.2f} {regularizer.condition_number:.1f}")

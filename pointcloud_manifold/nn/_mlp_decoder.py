@@ -37,6 +37,8 @@ class MLPDecoder(nn.Module):
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import MLPDecoder
     >>> MLPDecoder(2, n_points=100, widths=(32,))(torch.rand(4, 2)).shape
     torch.Size([4, 100, 3])
     """

@@ -76,6 +76,8 @@ class PointCapsEncoder(nn.Module):
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import PointCapsEncoder
     >>> codes = PointCapsEncoder(32, n_primary=16)(torch.rand(4, 50, 3))
     >>> capsules = codes.reshape(4, 2, 16)
     >>> bool((capsules.norm(dim=2) < 1).all())
@@ -160,6 +162,8 @@ class PointCapsDecoder(nn.Module):
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import PointCapsDecoder
     >>> PointCapsDecoder(32, n_points=100)(torch.rand(4, 32)).shape
     torch.Size([4, 100, 3])
     """

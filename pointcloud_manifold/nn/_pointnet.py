@@ -44,6 +44,8 @@ class PointNetEncoder(nn.Module):
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import PointNetEncoder
     >>> encoder, clouds = PointNetEncoder(2), torch.rand(4, 50, 3)
     >>> encoder(clouds).shape
     torch.Size([4, 2])

@@ -38,6 +38,8 @@ class SharedMLPEncoder(nn.Module):
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import SharedMLPEncoder
     >>> encoder, clouds = SharedMLPEncoder(16).eval(), torch.rand(4, 50, 3)
     >>> features = encoder.point_features(clouds)
     >>> features.shape
@@ -121,6 +123,8 @@ class SegmentationHead(nn.Module):
 
     Examples
     --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import SegmentationHead, SharedMLPEncoder
     >>> features = SharedMLPEncoder(16).point_features(torch.rand(4, 50, 3))
     >>> SegmentationHead(16, n_parts=5)(features).argmax(2).shape
     torch.Size([4, 50])

@@ -53,6 +53,8 @@ def cloud(
     Examples
     --------
     >>> import matplotlib.pyplot as plt
+    >>> import numpy as np
+    >>> from pointcloud_manifold.plot import cloud
     >>> points = np.random.default_rng(0).normal(size=(100, 3))
     >>> ax = cloud(points, values=points[:, 2], cmap="plasma")
     >>> ax.name
@@ -122,6 +124,8 @@ def velocity(
     Examples
     --------
     >>> import matplotlib.pyplot as plt
+    >>> import numpy as np
+    >>> from pointcloud_manifold.plot import velocity
     >>> points = np.random.default_rng(0).normal(size=(100, 3))
     >>> ax = velocity(points, np.cross([0, 0, 1], points), color="C1")  # a spin about z
     >>> plt.close(ax.figure)

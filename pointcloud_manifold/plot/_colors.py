@@ -42,6 +42,7 @@ def class_colors(distances: Any, *, palette: Any = None, sharpness: float = 1.0)
 
     Examples
     --------
+    >>> from pointcloud_manifold.plot import class_colors
     >>> class_colors([[0.0, 3.0], [2.0, 2.0]], palette=["red", "blue"]).tolist()
     [[1.0, 0.0, 0.0], [0.5, 0.0, 0.5]]
     """

@@ -36,6 +36,8 @@ def critical_points(
     Examples
     --------
     >>> import matplotlib.pyplot as plt
+    >>> import numpy as np
+    >>> from pointcloud_manifold.plot import critical_points
     >>> points = np.random.default_rng(0).normal(size=(100, 3))
     >>> winners = (points @ np.c_[np.eye(3), -np.eye(3)]).argmax(0)  # of six linear features
     >>> ax = critical_points(points, np.bincount(winners, minlength=100))

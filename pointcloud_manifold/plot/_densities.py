@@ -68,6 +68,7 @@ def density(
     A lone point's density peaks at :math:`1 / (2 \pi \sigma^2)`:
 
     >>> import matplotlib.pyplot as plt
+    >>> from pointcloud_manifold.plot import density
     >>> ax = density([[0.0, 0.0]], 1.0)
     >>> round(float(ax.images[0].get_array().max()), 3)
     0.159
@@ -120,6 +121,8 @@ def density_change(
     The density grows ahead of a point that moves to the right:
 
     >>> import matplotlib.pyplot as plt
+    >>> import numpy as np
+    >>> from pointcloud_manifold.plot import density_change
     >>> ax = density_change([[0.0, 0.0]], [[1.0, 0.0]], 1.0)
     >>> np.sign(ax.images[0].get_array()[80, [40, 120]]).tolist()
     [-1.0, 1.0]

@@ -47,6 +47,8 @@ def distance_map(
     Examples
     --------
     >>> import matplotlib.pyplot as plt
+    >>> import numpy as np
+    >>> from pointcloud_manifold.plot import distance_map
     >>> sizes = np.array([1.0, 5.0, 1.2, 5.5])
     >>> ax = distance_map(abs(sizes[:, None] - sizes), ["cup", "bed", "cup", "bed"])
     >>> [label.get_text() for label in ax.get_xticklabels()]

@@ -56,6 +56,8 @@ def latent_map(
     Examples
     --------
     >>> import matplotlib.pyplot as plt
+    >>> import numpy as np
+    >>> from pointcloud_manifold.plot import latent_map
     >>> codes = np.random.default_rng(0).normal(size=(100, 2))
     >>> ax = latent_map(codes, np.where(codes[:, 0] < 0, "west", "east"))
     >>> ax.get_legend_handles_labels()[1]
@@ -97,6 +99,8 @@ def latent_path(codes: Any, ax: Axes | None = None, **style: Any) -> Axes:
     Examples
     --------
     >>> import matplotlib.pyplot as plt
+    >>> import numpy as np
+    >>> from pointcloud_manifold.plot import latent_map, latent_path
     >>> codes = np.random.default_rng(0).normal(size=(100, 2))
     >>> ax = latent_path(np.linspace(codes[0], codes[1], 9), latent_map(codes), label="straight")
     >>> plt.close(ax.figure)
@@ -130,6 +134,7 @@ def geodesic(latent: Any, start: Any, end: Any, ax: Axes | None = None, **style:
     --------
     >>> import matplotlib.pyplot as plt
     >>> import pointcloud_manifold as pcm
+    >>> from pointcloud_manifold.plot import geodesic
     >>> space = pcm.PointCloudStatisticalManifold(1, 2, 1.0)
     >>> latent = pcm.LatentSpace(lambda z: (z + 0.1 * z**3)[:, None], 2, space)
     >>> ax = geodesic(latent, [0, 0], [1, 0.5], color="C1")
@@ -183,7 +188,9 @@ def metric_ellipses(
     A decoder that doubles all steps has circles of half the radius:
 
     >>> import matplotlib.pyplot as plt
+    >>> import numpy as np
     >>> import pointcloud_manifold as pcm
+    >>> from pointcloud_manifold.plot import metric_ellipses
     >>> space = pcm.PointCloudStatisticalManifold(1, 2, 1.0)
     >>> latent = pcm.LatentSpace(lambda z: 2 * z[:, None], 2, space)
     >>> ax = metric_ellipses(latent, [[0, 0]], radius=1)
@@ -236,7 +243,9 @@ def mixture_ellipses(
     Examples
     --------
     >>> import matplotlib.pyplot as plt
+    >>> import numpy as np
     >>> from sklearn.mixture import GaussianMixture
+    >>> from pointcloud_manifold.plot import latent_map, mixture_ellipses
     >>> codes = np.random.default_rng(0).normal(size=(100, 2))
     >>> ax = mixture_ellipses(GaussianMixture(2, random_state=0).fit(codes), latent_map(codes))
     >>> plt.close(ax.figure)

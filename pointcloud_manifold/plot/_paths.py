@@ -53,6 +53,8 @@ def strip(
     Examples
     --------
     >>> import matplotlib.pyplot as plt
+    >>> import numpy as np
+    >>> from pointcloud_manifold.plot import strip
     >>> points = np.random.default_rng(0).normal(size=(100, 3))
     >>> axes = strip(np.linspace(points, points * [2, 2, 0.5], 20), n_shown=3)
     >>> len(axes)
@@ -111,7 +113,9 @@ def gif(
 
     Examples
     --------
+    >>> import numpy as np
     >>> import os, tempfile
+    >>> from pointcloud_manifold.plot import gif
     >>> points = np.random.default_rng(0).normal(size=(100, 3))
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     ax = gif(np.linspace(points, 2 * points, 3), f"{folder}/growth.gif", fps=5)
