@@ -1,22 +1,19 @@
 """Distances, resampling, loading and plots at all sizes: ``sweep_data.py [section ...]``.
 
 A row gives the time in float32 and float64, a ratio to a peer where there is one, and the growth
-in time and peak memory from a tenth of the size.
+in time and peak memory (Linux only) from a tenth of the size.
 """
 
 import functools
 import io
 import pathlib
-import sys
 import tempfile
-import time
-import tracemalloc
 
 import matplotlib.pyplot as plt
 import numpy as np
 import ot
 import torch
-from common import warm_allocator
+from common import least_seconds, run_sections, seconds_and_mib
 from scipy.spatial import KDTree
 
 from pointcloud_manifold import datasets, distances, plot
@@ -41,25 +38,6 @@ def shape(kind, n, dim=3, seed=0):
     }[kind]()
 
 
-def seconds(call):
-    """The least of a few calls, or one call if that is long."""
-    clock, times = time.process_time if torch.get_num_threads() == 1 else time.perf_counter, []
-    while sum(times) < 0.1 and len(times) < 20:
-        start = clock()
-        call()
-        times.append(clock() - start)
-    return min(times)
-
-
-def peak(call):
-    """The bytes that NumPy and Numba hold at most. Those of torch are not seen."""
-    tracemalloc.start()
-    call()
-    most = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return most
-
-
 def row(name, function, make, n, peer=None, memory=False):
     """Time ``function(*make(n))``."""
 
@@ -69,11 +47,12 @@ def row(name, function, make, n, peer=None, memory=False):
 
     small, large = bound(function, n // 10), bound(function, n)
     small(), bound(function, n // 10, np.float32)()
-    single, double = seconds(bound(function, n, np.float32)), seconds(large)
-    ratio = f"{seconds(bound(peer, n)) / double:.1f}x" if peer else ""
-    growth = f"{peak(large) / peak(small):.1f}x" if memory else ""
+    (single,) = least_seconds(bound(function, n, np.float32))
+    (double, mib), (tenth, less) = seconds_and_mib(large), seconds_and_mib(small)
+    ratio = f"{least_seconds(bound(peer, n))[0] / double:.1f}x" if peer else ""
+    growth = f"{mib / less:.1f}x" if memory else ""
     print(f"{name:48}{n:10,}{1e3 * single:9.1f}{1e3 * double:9.1f}{ratio:>8}", end="")
-    print(f"{double / seconds(small):7.1f}x{growth:>8}", flush=True)
+    print(f"{double / tenth:7.1f}x{growth:>8}", flush=True)
 
 
 def one(kind, dim=3):
@@ -250,14 +229,7 @@ def plots():
         row(name, saved(draw), one("torus"), n)
 
 
-SECTIONS = [nearest, dimensions, transport, sliced, preparation, sampling, files, plots]
-
 if __name__ == "__main__":
-    by_name = {section.__name__: section for section in SECTIONS}
-    if set(sys.argv[1:]) - set(by_name):
-        sys.exit(f"the sections are {', '.join(by_name)}")
-    warm_allocator()
     print("Times in ms; peers are SciPy, POT and matplotlib")
     print(f"{'':48}{'n':>10}{'float32':>9}{'float64':>9}{'peer':>8}{'growth':>8}{'memory':>8}")
-    for name in sys.argv[1:] or by_name:
-        by_name[name]()
+    run_sections(nearest, dimensions, transport, sliced, preparation, sampling, files, plots)

@@ -6,12 +6,10 @@ Linux only. sweep_geometry.py times the same metric through geomstats and pymano
 """
 
 import functools
-import pathlib
-import sys
 
 import numpy as np
 import torch
-from common import timed
+from common import run_sections, seconds_and_mib
 
 import pointcloud_manifold as pcm
 from pointcloud_manifold import fisher
@@ -49,10 +47,6 @@ FUNCTIONS = {
 }
 
 
-def resident(key):
-    return int(pathlib.Path("/proc/self/status").read_text().split(key)[1].split()[1]) / 1024
-
-
 def measure(function, shape, n_points, dtype, k):
     """Return the least milliseconds of a few calls, and the MiB that they add at their peak."""
     rng = np.random.default_rng(0)
@@ -66,11 +60,8 @@ def measure(function, shape, n_points, dtype, k):
         if result.requires_grad:
             torch.autograd.grad(result.sum(), inputs, allow_unused=True)
 
-    pathlib.Path("/proc/self/clear_refs").write_text("5")
-    before, times = resident("VmRSS"), []
-    while sum(times) < 0.2 and len(times) < 5:
-        times.append(timed(call)[0])
-    return 1e3 * min(times), max(1, resident("VmHWM") - before)
+    seconds, mib = seconds_and_mib(call)
+    return 1e3 * seconds, mib
 
 
 def table(title, sizes, rows):
@@ -130,7 +121,5 @@ def matrix():
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (functions, shapes, rules, matrix)}
     print(f"{torch.get_num_threads()} threads, torch {torch.__version__}")
-    for name in sys.argv[1:] or sections:
-        sections[name]()
+    run_sections(functions, shapes, rules, matrix)
