@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from pointcloud_manifold.ops import dispatch
 
@@ -11,7 +12,11 @@ def use_torch_path(monkeypatch):
 
 @pytest.fixture(params=["numba", "torch"])
 def path(request, use_torch_path):
-    """Run the test once on each implementation."""
+    """Run the test once on each implementation; the kernels get at least two threads."""
+    n_threads = torch.get_num_threads()
     if request.param == "torch":
         use_torch_path()
-    return request.param
+    else:
+        torch.set_num_threads(max(2, n_threads))
+    yield request.param
+    torch.set_num_threads(n_threads)
