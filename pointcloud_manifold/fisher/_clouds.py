@@ -32,8 +32,11 @@ _SHORT = 1.5
 _SHORT_RTOL = 2e-3
 #: A path is vast if a point moves by more than this, and kernels at its ends overlap by less.
 _VAST, _OVERLAP = 256, 5e-3
-#: In a segment that moves the points further than this, forces are only the lattice's ripple.
+#: A move of more bandwidths than this can skip a meeting of two points. If its kernels do not
+#: overlap, the forces on it are only the lattice's ripple.
 _UNRESOLVED = 16
+#: Points meet if they pass within this many bandwidths. So many pairs are looked at together.
+_MEETING, _PAIRS_AT_ONCE = 8, 2**18
 #: The midpoint rule errs by about this times the fourth power of a move in bandwidths.
 _GUARD = 1 / 48
 #: Solvers keep some vectors in float32.
@@ -101,15 +104,12 @@ class CloudMetric:
             matrix.diagonal(0, 1, 2).add_(shift)
             return torch.linalg.solve(matrix, covectors.add(guess, alpha=shift))
         targets = covectors - metric.apply(points, guess)
+        budget = min(size // 6, _MATRIX_COST) if size <= _MEDIUM else _MAX_ITERATIONS
         steps, rows = conjugate_gradients(
             lambda rows, x: metric.apply(points[rows], x) + shift * x,
             targets,
             _RESIDUAL * torch.maximum(covectors.norm(dim=1), targets.norm(dim=1)),
-            0
-            if size <= _SMALL
-            else min(size // 6, _MATRIX_COST)
-            if size <= _MEDIUM
-            else _MAX_ITERATIONS,
+            0 if size <= _SMALL else budget,
         )
         if size > _MEDIUM and len(rows):
             raise ValueError(
@@ -127,16 +127,36 @@ class CloudMetric:
         steps = paths.diff(dim=1)
         clouds = torch.add(paths[:, :-1], steps, alpha=0.5).view(-1, *self.shape)
         moves = steps.view(-1, 1, *self.shape)
-        if paths.requires_grad and float(steps.detach().abs().max()) > _UNRESOLVED * self.sigma:
-            resolved = self._alone(moves.detach()) <= _UNRESOLVED**2
-            clouds = clouds.where(resolved[:, None, None], clouds.detach())
         # The tolerance of far paths is wide, and float32 is twice as fast.
         squares = self.form.gram(clouds, moves.float() if self.far else moves).flatten().to(paths)
+        if paths.requires_grad and float(steps.detach().abs().max()) > _UNRESOLVED * self.sigma:
+            alone = self._alone(moves)
+            flat = (alone > _UNRESOLVED**2) & ((squares - alone).abs() <= _OVERLAP * alone)
+            squares = (squares.detach() + (alone - alone.detach())).where(flat, squares)
         if guarded and self.far:
             squares = squares + _GUARD * self._squared_moves(moves[:, 0]).square().mean(1)
             if self.capped:  # No segment is longer than if all its points stood alone.
                 squares = squares.minimum(self._alone(moves))
         return self._scaled(squares.view(len(paths), -1))
+
+    def leeway(self, points: Tensor, velocities: Tensor) -> Tensor:
+        """Return the times ``(B, 1)`` to or since the nearest meeting of two fast points.
+
+        They include the time in which those two move by a bandwidth against each other.
+        """
+        times, frame = torch.full_like(points[:, :1], torch.inf), self.form.frame.to(points)
+        clouds, fields = (x.unflatten(1, self.shape) for x in (points, velocities))
+        size = max(1, _PAIRS_AT_ONCE // self.shape[0])
+        for row in (self._squared_moves(fields).amax(1) > _UNRESOLVED**2).nonzero()[:, 0]:
+            places, paces = clouds[row] @ frame, fields[row] @ frame
+            for start in range(0, len(places), size):
+                gaps, rates = (x[start : start + size, None] - x[start:] for x in (places, paces))
+                speeds = rates.norm(dim=2)
+                closest = -torch.linalg.vecdot(gaps, rates) / speeds.square()
+                meet = gaps.addcmul_(closest[..., None], rates).norm(dim=2) < _MEETING
+                least = (closest.abs() + 1 / speeds).where(meet, torch.inf).min()
+                times[row] = times[row].minimum(least)
+        return times
 
     def held(self) -> AbstractContextManager[None]:
         """Return the context in which to differentiate `segments`."""

@@ -31,6 +31,8 @@ class Decoder:
     Codes may have any dtype and device; clouds come back as the decoder makes them.
     """
 
+    forward_mode = _shares_passes = False
+
     def __init__(self, function: Callable[[Tensor], Tensor], dim: int, shape: tuple[int, ...]):
         if not callable(function):
             raise ValueError(f"decoder must be a torch module or function, got {function!r}")
@@ -39,7 +41,6 @@ class Decoder:
             self._tensors = self._find_tensors()
             self._check_scripts()
             self._check_is_a_function()
-            self.forward_mode = self._shares_passes = False
             self._choose_mode()
             self._shares_passes = dim >= _MANY_DIRECTIONS and self._can_share_passes()
 

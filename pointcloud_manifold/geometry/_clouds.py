@@ -168,7 +168,7 @@ class InfoRiemannianMetric(GeodesicMetric, CurvatureMixin, RandomMixin):
     solver : SecantSolver, optional
         Finds the geodesics behind `geodesic`, `log` and all distances.
     exp_rtol : float
-        The largest error of `exp` and of transport, as a share of the vector's norm.
+        The largest estimated error of `exp` and of transport, as a share of the vector's norm.
 
     Examples
     --------

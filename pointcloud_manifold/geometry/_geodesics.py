@@ -19,7 +19,14 @@ from pointcloud_manifold.geometry._backend import (
 )
 from pointcloud_manifold.geometry._metric import TensorMetric
 from pointcloud_manifold.geometry._pairs import Pairs
-from pointcloud_manifold.solvers import GeodesicResult, GeodesicSolver, SecantSolver, _ends
+from pointcloud_manifold.solvers import (
+    ConvergenceError,
+    GeodesicResult,
+    GeodesicSolver,
+    SecantSolver,
+    Status,
+    _ends,
+)
 from pointcloud_manifold.solvers._mean import frechet_mean
 from pointcloud_manifold.solvers._paths import even_times, interpolate
 from pointcloud_manifold.solvers._protocol import Metric
@@ -190,15 +197,22 @@ class GeodesicMetric(TensorMetric):
                 f"zero, got {len(flat)} points and the weights {shares.tolist()}"
             )
         solver = self.solver if isinstance(self.solver, SecantSolver) else SecantSolver()
+        shares = shares / shares.max()  # Their sum might overflow.
         mean = frechet_mean(self._core, flat[shares > 0], shares[shares > 0] / shares.sum(), solver)
         return Batch((), given.dtype).restore(without_derivative(mean, [given]), self._space.shape)
 
     def _distances(self, a: Tensor, b: Tensor, pairs: Tensor) -> Tensor:
         """Return the distances between the points of `a` and `b` with the indices ``(2, P)``."""
-        parts = pairs.split(max(1, _COORDINATES_AT_ONCE // self._space.dim), dim=1)
-        return torch.cat(
-            [torch.as_tensor(self.dist(to_backend(a[i]), to_backend(b[j]))) for i, j in parts]
-        ).to(a.device)
+        parts = []
+        for i, j in pairs.split(max(1, _COORDINATES_AT_ONCE // self._space.dim), dim=1):
+            try:
+                parts.append(torch.as_tensor(self.dist(to_backend(a[i]), to_backend(b[j]))))
+            except ConvergenceError as error:
+                if isinstance(error.result, GeodesicResult):  # It counts the pairs of this part.
+                    pair = torch.as_tensor(error.result.status > Status.UNCHECKED).nonzero()[0, 0]
+                    error.add_note(f"Pair {pair} is the matrix's entry ({i[pair]}, {j[pair]}).")
+                raise
+        return torch.cat(parts).to(a.device)
 
     def _as_list(self, points: Array) -> Tensor:
         points = as_shaped(points, "points", self._space.shape)

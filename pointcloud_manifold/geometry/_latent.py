@@ -101,7 +101,7 @@ class PulledBackLatentMetric(GeodesicMetric, CurvatureMixin, RandomMixin):
         Finds the geodesics behind `geodesic`, `log` and all distances. By default a
         :class:`~pointcloud_manifold.solvers.SecantSolver`.
     exp_rtol : float
-        The largest error of `exp` and of transport, as a share of the vector's norm.
+        The largest estimated error of `exp` and of transport, as a share of the vector's norm.
 
     References
     ----------

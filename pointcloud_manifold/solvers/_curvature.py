@@ -60,7 +60,7 @@ def sectional_curvature(inverse: Inverse, a: Tensor, b: Tensor, rounding: float)
     # A well-conditioned basis of the plane keeps the area from being a small difference.
     tiny = torch.finfo(a.dtype).tiny
     unit = functools.partial(torch.nn.functional.normalize, dim=1, eps=tiny)
-    a, b = unit(a), unit(b)
+    a, b = (unit(unit(x, p=torch.inf)) for x in (a, b))  # No square overflows.
     b = b - (a * b).sum(1, keepdim=True) * a
     spans = a.any(1) & (b.norm(dim=1) > ROUNDINGS * rounding)
     b = unit(b)

@@ -79,6 +79,9 @@ class Smooth(Metric, Protocol):
     def ceiling(self) -> float:
         """The bound on its eigenvalues, and the scale of `solve`."""
 
+    def leeway(self, points: Tensor, velocities: Tensor) -> Tensor:
+        """Return the times ``(B, 1)`` to or since a change so brief that a step could skip it."""
+
 
 @runtime_checkable
 class Terrain(Metric, Protocol):

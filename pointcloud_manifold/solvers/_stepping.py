@@ -16,7 +16,8 @@ MAX_STEPS = 4096
 #: Steps are shortened where a vector changes by more than this many times itself in unit time,
 #: by up to the second factor.
 _CALM, _MAX_SLOWING = 2.0, 1000.0
-#: A path that goes further than this many `sigma` starts with shorter steps, which then grow.
+#: A path that goes further than this many `sigma` takes shorter steps near its start, and near
+#: each meeting of its points.
 _FAR = 8.0
 
 
@@ -50,10 +51,10 @@ class Clock:
         self.time, self._n_steps = torch.zeros_like(velocity[:, :1]), n_steps
         self._onset = metric.sigma / velocity.abs().amax(1, keepdim=True)
 
-    def step(self, vectors: Tensor, rates: Tensor) -> Tensor:
-        """Return the next steps, for `vectors` that change at `rates`."""
+    def step(self, vectors: Tensor, rates: Tensor, leeway: Tensor) -> Tensor:
+        """Return the next steps, for `vectors` that change at `rates`, in the metric's `leeway`."""
         haste = rates.abs().amax(1, keepdim=True) / vectors.abs().amax(1, keepdim=True)
-        share = ((self.time + self._onset) * _FAR).clamp(max=1.0)
+        share = (leeway.minimum(self.time + self._onset) * _FAR).clamp(max=1.0)
         slowing = (haste * share / _CALM).nan_to_num(1.0).clamp(1.0, _MAX_SLOWING)
         return torch.minimum(share / (self._n_steps * slowing), 1 - self.time)
 
@@ -69,7 +70,7 @@ def leapfrog(metric: Smooth, start: Tensor, velocity: Tensor, n_steps: int) -> S
     for step in range(-1, MAX_STEPS):  # A trial step gives the first one its acceleration.
         if not (running := clock.time < 1).any():
             break
-        h = clock.step(velocity, acceleration)
+        h = clock.step(velocity, acceleration, metric.leeway(nodes[-1], velocity))
         point = nodes[-1].addcmul(h, velocity.addcmul(h, acceleration, value=0.5))
         _, gradient = energy(metric, torch.stack([nodes[-1], point], 1))
         pace = h.reciprocal().where(running, 0.0)

@@ -49,17 +49,19 @@ def _follow(
 ) -> tuple[Tensor, int]:
     """Carry `vectors` by the midpoint rule; return them and the steps needed, if in bounds."""
     point, rates, solve = nodes[:, 0], torch.zeros_like(vectors), Tracker(metric, DAMPING)
-    clock = Clock(metric, (nodes[:, 1] - point) / times[:, 1:2], n_steps)
+    velocity = (nodes[:, 1] - point) / times[:, 1:2]
+    clock = Clock(metric, velocity, n_steps)
     for step in range(-1, MAX_STEPS):  # A trial step gives the first one its rates.
         if not (running := clock.time < 1).any():
             return vectors, step
-        h = clock.step(vectors, rates)
+        h = clock.step(vectors, rates, metric.leeway(point, velocity))
         ahead = interpolate(nodes, locate(times, clock.time + h))[:, 0]
         middle, halfway = torch.lerp(point, ahead, 0.5), vectors.addcmul(h, rates, value=0.5)
         lowered = _connection(metric.segments, middle, ahead - point, halfway)
         change = solve(middle, lowered, torch.zeros_like(point))
         rates = (-change / h).where(running, 0.0)
         if step >= 0:
+            velocity = ((ahead - point) / h).where(running, 0.0)
             point, clock.time, vectors = ahead, clock.time + h, vectors.addcmul(h, rates)
     return vectors, MAX_STEPS + bool((clock.time < 1).any())
 

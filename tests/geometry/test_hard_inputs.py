@@ -90,6 +90,14 @@ def test_equal_points_and_zero_vectors(case):
     np.testing.assert_array_equal(metric.frechet_mean([a, a]), a)
 
 
+def test_the_size_of_weights_and_of_a_planes_vectors_is_immaterial(case):
+    metric, a, b, v = case
+    found = metric.frechet_mean([a, b], [1e308, 1e308])
+    np.testing.assert_allclose(found, metric.frechet_mean([a, b]))
+    found = metric.sectional_curvature(1e200 * v, 1e-200 * b, a)
+    np.testing.assert_allclose(found, metric.sectional_curvature(v, b, a))
+
+
 @pytest.mark.skipif("pytorch" not in gs.__name__, reason="needs the pytorch backend")
 def test_the_norm_of_zero_has_a_zero_gradient(case):
     metric, a, _, v = case
@@ -128,6 +136,26 @@ def test_a_vector_that_throws_overlapping_points_far_apart():
     np.testing.assert_allclose(end[:, 0] - [0, 0, 1e5], [expected, -expected, 1000], rtol=1e-2)
 
 
+def test_fast_points_that_meet_on_the_way_turn_as_slow_ones_do():
+    metric, mirror = Manifold(2, 2, 1.0).metric, np.array([[1.0], [-1.0]])
+    headings, carried = [], []
+    for speed in (20.0, 1000.0):
+        cloud, v = mirror * [-0.37 * speed, 0.6], mirror * [speed, 0]
+        before, end = np.asarray(metric.geodesic(cloud, initial_tangent_vec=v)([0.8, 1.0]))
+        headings.append((end - before) / (0.2 * speed))
+        carried.append(metric.parallel_transport([[1.0, 1.0], [1.0, 0.0]], cloud, direction=v))
+    assert abs(headings[0][0, 1]) > 0.5
+    np.testing.assert_allclose(headings[1], headings[0], atol=1e-2)
+    np.testing.assert_allclose(carried[1], carried[0], atol=2e-2)
+
+
+def test_on_a_long_way_a_cloud_takes_the_shape_that_is_cheapest_to_move():
+    metric, pair = Manifold(2, 1, 1.0).metric, np.array([[0.0], [1.0]])
+    norms = np.asarray(metric.norm(pair**0, np.linspace(1, 5, 81)[:, None, None] * pair))
+    assert norms.min() < 0.85 * norms[0]
+    assert float(metric.dist(pair, pair + 2000)) / 2000 == pytest.approx(norms.min(), rel=1e-2)
+
+
 @pytest.mark.parametrize("sigma", [1e3, 1e12])
 def test_at_a_huge_bandwidth_only_the_centroid_counts(sigma):
     (a, b), metric = normal(2, 8, 2), Manifold(8, 2, sigma).metric
@@ -151,6 +179,17 @@ def test_refining_stops_at_a_bound_on_memory(monkeypatch):
     with pytest.raises(pcm.ConvergenceError, match="max_segments") as caught:
         metric.dist([1.0, 0.0], [0.0, 2.0])
     assert caught.value.result.n_segments == 256
+
+
+def test_a_matrix_solved_in_parts_keeps_its_order_and_names_the_entry_that_fails(monkeypatch):
+    monkeypatch.setattr("pointcloud_manifold.geometry._geodesics._COORDINATES_AT_ONCE", 8)
+    surface, codes = Sphere(), normal(5, 2) / 2
+    found = latent_space(surface, pull_back="euclidean").metric.dist_broadcast(codes[:2], codes[2:])
+    expected = surface.distance(codes[:2].repeat(3, 0), np.tile(codes[2:], (2, 1)))
+    np.testing.assert_allclose(found, expected.reshape(2, 3), rtol=3e-3)
+    metric = latent_space(surface, solver=pcm.solvers.SecantSolver(max_iterations=1)).metric
+    with pytest.raises(pcm.ConvergenceError, match=r"Pair 0 is the matrix's entry \(2, 0\)"):
+        metric.dist_broadcast(3 * codes[[0, 0, 1]], 3 * codes[[0, 0]])
 
 
 @pytest.mark.parametrize(
