@@ -9,22 +9,19 @@ that fails, or takes more than 20 s, shows as nan.
 """
 
 import os
-import pathlib
-import re
 import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import torch
+from common import least_seconds, run_sections, seconds_and_mib
 from scipy.sparse.linalg import LinearOperator, cg
 
 import pointcloud_manifold as pcm
 from pointcloud_manifold import fisher
 
 Manifold = pcm.PointCloudStatisticalManifold
-clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
 
 def shape(kind, n, seed=0):
@@ -44,38 +41,25 @@ def shape(kind, n, seed=0):
 
 
 def race(*calls):
-    """The least time of each call, taking turns so that both meet the same machine."""
-    times = []
-    while len(times) < 2 or (np.sum(times) < 0.15 and len(times) < 40):
-        times.append([])
-        for call in calls:
-            start = clock()
-            call()
-            times[-1].append(clock() - start)
-    return np.min(times, 0)
+    for call in calls:
+        call()
+    return least_seconds(*calls, budget=0.3)
 
 
 def cost(call):
-    """The seconds and the peak bytes of one call; NaN if it fails, or is stopped after 20 s."""
-
-    def status(key):
-        return 1024 * int(re.search(rf"{key}:\s*(\d+)", (own / "status").read_text())[1])
+    """The seconds and the peak MiB of a call; NaN if it fails, or is stopped after 20 s."""
 
     def stop(*_):
         raise TimeoutError
 
-    own = pathlib.Path("/proc/self")
-    (own / "clear_refs").write_text("5")
-    before, start = status("VmRSS"), clock()
     signal.signal(signal.SIGALRM, stop)
     signal.alarm(20)
     try:
-        call()
+        return seconds_and_mib(call)
     except (pcm.ConvergenceError, ValueError, TimeoutError):
         return np.nan, np.nan
     finally:
         signal.alarm(0)
-    return clock() - start, status("VmHWM") - before
 
 
 def latent_space(dim, n=256, dtype=torch.float32, smooth=False):
@@ -221,7 +205,7 @@ def table(title, calls_at, sizes, largest):
         costs = [cost(calls[size][name]) for size in sizes if size <= largest.get(name, np.inf)]
         cells = [f"{seconds:9.3f}" for seconds, _ in costs] + [" " * 9] * (len(sizes) - len(costs))
         (before, small), (after, large) = costs[-2:]
-        memory = f"{small / 2**20:5.0f} to {large / 2**20:.0f}"
+        memory = f"{small:5.0f} to {large:.0f}"
         print(f"{name:22}", *cells, f"{after / before:8.1f}x", memory, flush=True)
 
 
@@ -263,6 +247,4 @@ def latent():
 
 
 if __name__ == "__main__":
-    sections = {function.__name__: function for function in (routes, clouds, latent)}
-    for name in sys.argv[1:] or sections:
-        sections[name]()
+    run_sections(routes, clouds, latent)

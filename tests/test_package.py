@@ -40,7 +40,7 @@ def test_the_api_page_lists_each_public_name_and_each_has_an_example():
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.stem)
 def test_docstring_examples(path):
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-    result = doctest.testmod(module)
+    result = doctest.testmod(module, globs={})  # Each runs as copied, with its own imports.
     assert result.attempted > 0
     assert result.failed == 0
 
