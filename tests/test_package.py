@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 
+import matplotlib.pyplot as plt
 import pytest
 import torch
 
@@ -41,6 +42,7 @@ def test_the_api_page_lists_each_public_name_and_each_has_an_example():
 def test_docstring_examples(path):
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     result = doctest.testmod(module, globs={})  # Each runs as copied, with its own imports.
+    plt.close("all")
     assert result.attempted > 0
     assert result.failed == 0
 
@@ -54,3 +56,4 @@ def test_the_manual_names_only_what_exists_and_its_code_runs(page):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         exec("\n".join(map(textwrap.dedent, blocks)), {})
+    plt.close("all")

@@ -82,5 +82,5 @@ def _check_graph(name: str, results: tuple[Tensor | None, ...], _: object) -> No
 def _load_forward_mode() -> None:
     """Let torch load its formulas, and keep from users its warning about its own use of JIT."""
     with warnings.catch_warnings(), forward_ad.dual_level():
-        warnings.filterwarnings("ignore", ".*torch.jit.script", DeprecationWarning)
+        warnings.filterwarnings("ignore", ".*torch.jit.script")
         forward_ad.make_dual(torch.zeros(1), torch.zeros(1))

@@ -1,8 +1,9 @@
 """Compile kernels with Numba, once for all processes.
 
-Numba's ``cache=True`` falls short in three ways. Processes that compile at once share an index,
+Numba's ``cache=True`` falls short in four ways. Processes that compile at once share an index,
 which can then name one signature's code for another. It overlooks changes to inlined code from
-other files, so stale kernels outlive an upgrade. And it raises if no folder is writable.
+other files, so stale kernels outlive an upgrade. It raises if no folder is writable. And it prefers
+the package's folder, which then outlives ``pip uninstall`` and hides a later editable install.
 """
 
 import contextlib
@@ -29,13 +30,27 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     def decorate(function: Callable[..., Any]) -> Any:
         kernel = numba.njit(nogil=True, **options)(function)
         with contextlib.suppress(RuntimeError):  # No folder is writable.
-            cache = caching.FunctionCache(function)
-            stem = Path(cache.cache_path, cache._impl.filename_base)
-            cache._cache_file = _Files(stem, _stamp(function.__module__))
-            kernel._cache = cache
+            kernel._cache = _Cache(function)
         return kernel
 
     return decorate
+
+
+class _Folders(caching.CompileResultCacheImpl):
+    _locator_classes = (
+        caching.UserProvidedCacheLocator,
+        caching.UserWideCacheLocator,
+        caching.InTreeCacheLocator,
+    )
+
+
+class _Cache(caching.FunctionCache):
+    _impl_class = _Folders
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stem = Path(self.cache_path, self._impl.filename_base)
+        self._cache_file = _Files(stem, _stamp(function.__module__))
 
 
 @functools.cache

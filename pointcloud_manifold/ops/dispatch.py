@@ -83,6 +83,8 @@ def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
         loaded = "torch._dynamo" in sys.modules
         return (torch.compiler.disable(function) if loaded else function)(*args, **kwargs)
 
+    # The compiler counts recompilations by code object, and warns after a few.
+    run.__code__ = run.__code__.replace(co_name=function.__name__)
     return run
 
 

@@ -72,6 +72,7 @@ def test_compiling_steps_around_the_metric(recwarn, capfd):
         return sum(f(V, 2 * x, 0.7).sum() for f in FUNCTIONS.values()) + fisher.med_bandwidth(x)
 
     cloud = X.clone().requires_grad_()
+    torch.compiler.reset()  # Other tests count towards its limit on recompilations.
     compiled = torch.compile(total, backend="eager")
     torch.testing.assert_close(*(torch.autograd.grad(f(cloud), cloud) for f in (compiled, total)))
     assert [str(x.message) for x in recwarn if x.category is UserWarning] == []

@@ -78,7 +78,10 @@ def test_a_first_fit_is_silent_and_leaves_no_trace_and_ctrl_c_stops_one(tmp_path
         text=True,
     ) as child:
         try:
-            assert (line := child.stdout.readline()) == "fitting\n", line + child.stdout.read()
+            if (line := child.stdout.readline()) != "fitting\n":
+                time.sleep(1)  # For the rest of a traceback.
+                child.kill()
+                pytest.fail(line + child.stdout.read())
             time.sleep(0.3)
             child.send_signal(signal.SIGINT)
             assert (child.communicate(timeout=60)[0], child.returncode) == ("", 0)

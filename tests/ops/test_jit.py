@@ -5,6 +5,7 @@ import tempfile
 import numba
 import numpy as np
 import pytest
+from numba.core import caching
 
 from pointcloud_manifold.ops import _jit
 
@@ -27,6 +28,7 @@ def ops(tmp_path, monkeypatch):
     (folder / "inlined.py").write_text("x = 1")
     monkeypatch.setattr(_jit, "_ROOT", tmp_path)
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    monkeypatch.setattr(caching.UserWideCacheLocator, "get_cache_path", lambda _: str(tmp_path))
     yield folder
     _jit._stamp.cache_clear()
 
@@ -52,9 +54,10 @@ def compilations(kernel, dtype=np.float64):
     return sum(kernel.stats.cache_misses.values())
 
 
-def test_each_signature_has_its_own_file_and_no_index_is_shared(ops, start):
+def test_each_signature_has_its_own_file_outside_the_package_and_no_index(ops, start, tmp_path):
     assert compilations(start()) == compilations(start(), np.int32) == 1
-    assert [path.suffix for path in ops.glob("__pycache__/*.nb?")] == [".nbc", ".nbc"]
+    assert [path.suffix for path in tmp_path.glob("*.nb?")] == [".nbc", ".nbc"]
+    assert not list(ops.rglob("*.nb?"))
     assert compilations(start()) == compilations(start(), np.int32) == 0
 
 
@@ -64,12 +67,11 @@ def test_a_change_two_imports_away_compiles_again(ops, start):
     assert [compilations(start()), compilations(start())] == [1, 0]
 
 
-def test_kernels_run_where_nothing_can_be_written(ops, start, monkeypatch):
+def test_kernels_run_where_nothing_can_be_written(start, monkeypatch):
     def refuse(*args, **kwargs):
         raise PermissionError
 
     monkeypatch.setattr(tempfile, "TemporaryFile", refuse)  # Numba's probe of a folder.
-    monkeypatch.setenv("XDG_CACHE_HOME", str(ops / "home"))
     assert compilations(start()) == compilations(start()) == 1
 
 
