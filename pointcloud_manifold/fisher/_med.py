@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold._validation import as_cloud, check_positive
+from pointcloud_manifold.ops.dispatch import uncompiled
 from pointcloud_manifold.ops.transforms import opaque
 
 #: Twins: up to this many points that are this many times closer to each other than to the rest.
@@ -56,6 +57,7 @@ def med(cloud: Any) -> Tensor:
     return _med(cloud, "cloud")
 
 
+@uncompiled
 def med_bandwidth(clouds: Any, k: float = 0.5) -> float:
     r"""Return one bandwidth for a data set: `k` times its mean :func:`med`.
 
