@@ -14,7 +14,7 @@ from pointcloud_manifold._validation import (
 from pointcloud_manifold.datasets import _surfaces
 from pointcloud_manifold.datasets._limits import check_n_points, check_result
 from pointcloud_manifold.datasets._normalize import diameter
-from pointcloud_manifold.ops import _threads
+from pointcloud_manifold.ops import threads
 from pointcloud_manifold.ops.sampling import CANDIDATES_PER_POINT, eliminate_samples
 
 #: The names of the shape classes, which the labels of :func:`make_shapes` index by default.
@@ -161,7 +161,7 @@ def make_shapes(
             sizes = {name: rng.uniform(*bound) for name, bound in bounds[kind].items()}
             clouds[index] = _sample(kind, sizes, n_points, rng)
 
-    _threads.parallel_for(task, n_shapes, seconds=6e-6 * n_shapes * n_points)
+    threads.parallel_for(task, n_shapes, seconds=6e-6 * n_shapes * n_points)
     return clouds, labels
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn._layers import check_widths, flat_clouds, linear, relu_layers
 from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops._eager import is_traced
+from pointcloud_manifold.ops.eager import is_traced
 from pointcloud_manifold.ops.pooling import winning_rows
 
 #: Points whose features are held at once.

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from pointcloud_manifold.ops._eager import is_traced
+from pointcloud_manifold.ops.eager import is_traced
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

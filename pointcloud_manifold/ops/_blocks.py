@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops import _threads, dispatch
+from pointcloud_manifold.ops import dispatch, threads
 
 #: Numbers in a block's temporary array: on the CPU, and on other devices.
 CACHED, RESIDENT = 2**18, 2**26
@@ -35,7 +35,7 @@ def for_each(task: Callable[[int], object], count: int, multiplications: float) 
             for index in range(start, stop):
                 task(index)
 
-    _threads.parallel_for(run, count, seconds=2e-11 * multiplications)
+    threads.parallel_for(run, count, seconds=2e-11 * multiplications)
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from pointcloud_manifold.ops import _blocks, _graph_numba, _threads
+from pointcloud_manifold.ops import _blocks, _graph_numba, threads
 
 #: Points that look for their neighbours together.
 _QUERIES = 256
@@ -44,7 +44,7 @@ def by_tree(points: Tensor, k: int) -> Tensor:
         found[:, 0] = own
         graph[own] = found
 
-    _threads.parallel_for(task, len(array), seconds=1.5e-7 * graph.size)
+    threads.parallel_for(task, len(array), seconds=1.5e-7 * graph.size)
     return torch.from_numpy(graph)
 
 

@@ -38,7 +38,7 @@ from pointcloud_manifold.ops._simd import (
     store,
     where_less,
 )
-from pointcloud_manifold.ops._threads import parallel_for
+from pointcloud_manifold.ops.threads import parallel_for
 
 #: Differences of coordinates that one call of the kernel may take if no box is passed over.
 _WORST_CASE = 2**31

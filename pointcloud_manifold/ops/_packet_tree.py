@@ -20,7 +20,7 @@ from pointcloud_manifold.ops._simd import (
     store,
     where_less,
 )
-from pointcloud_manifold.ops._threads import parallel_for
+from pointcloud_manifold.ops.threads import parallel_for
 
 LEAF = 2 * LANES
 #: A node's record: where it is cut and on which axis, then its box's lower and upper corners.

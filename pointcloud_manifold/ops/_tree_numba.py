@@ -6,8 +6,8 @@ from torch import Tensor
 
 from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops._jit import jit
-from pointcloud_manifold.ops._threads import parallel_for
 from pointcloud_manifold.ops._tree import Tree
+from pointcloud_manifold.ops.threads import parallel_for
 
 
 def nearest(tree: Tree, targets: Tensor, clouds: Tensor) -> Tensor:

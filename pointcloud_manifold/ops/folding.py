@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pointcloud_manifold.ops import _folding_numba, _threads
+from pointcloud_manifold.ops import _folding_numba, threads
 from pointcloud_manifold.ops._definition import backward_with_graph
-from pointcloud_manifold.ops._eager import are_plain
 from pointcloud_manifold.ops._simd_select import LINE
+from pointcloud_manifold.ops.eager import are_plain
 
 #: With fewer points or units, too large a share of the units switches at each step.
 _MIN_POINTS, _MIN_WIDTH = 256, 128
@@ -87,7 +87,7 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, paths: Tensor, first: Tensor, panels: Tensor) -> Tensor:
         out = paths.new_empty((*paths.shape[:2], 3))
         arrays = [x.detach().numpy() for x in (paths, first, panels, out)]
-        _threads.parallel_for(
+        threads.parallel_for(
             lambda start, stop: _folding_numba.fold(*arrays, start, stop),
             len(paths),
             _seconds(paths, panels),
@@ -112,5 +112,5 @@ class _Fused(torch.autograd.Function):
                 ends = group * n_paths // n_groups, (group + 1) * n_paths // n_groups
                 _folding_numba.unfold(*arrays, sums[group], *ends)
 
-        _threads.parallel_for(task, n_groups, 3 * _seconds(paths, panels))
+        threads.parallel_for(task, n_groups, 3 * _seconds(paths, panels))
         return of_paths, of_first.unflatten(0, (len(first), -1)).sum(1).mT, of_panels.sum(0)

@@ -9,7 +9,7 @@ from torch import Tensor
 from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops._definition import backward_with_graph
 from pointcloud_manifold.ops._jit import jit
-from pointcloud_manifold.ops._threads import parallel_for
+from pointcloud_manifold.ops.threads import parallel_for
 
 
 def matched_gaps(a: Tensor, b: Tensor, to_b: Tensor, to_a: Tensor) -> list[Tensor]:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from pointcloud_manifold.ops._jit import jit
-from pointcloud_manifold.ops._threads import parallel_for
+from pointcloud_manifold.ops.threads import parallel_for
 
 #: New points go between two points only if each is among the other's this many nearest.
 _NEIGHBOURS = 12

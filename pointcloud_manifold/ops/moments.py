@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.ops import _blocks, dispatch
-from pointcloud_manifold.ops._eager import are_plain
+from pointcloud_manifold.ops.eager import are_plain
 
 
 def mean_and_covariance(rows: Tensor) -> tuple[Tensor, Tensor]:

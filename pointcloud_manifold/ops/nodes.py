@@ -18,8 +18,8 @@ from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops._jit import jit
 from pointcloud_manifold.ops._simd import LANES, address, advance, full, load, store, sums
 from pointcloud_manifold.ops._simd_math import at_least, exp, inline, sqrt
-from pointcloud_manifold.ops._threads import parallel_for
 from pointcloud_manifold.ops.pairs import Pairs
+from pointcloud_manifold.ops.threads import parallel_for
 
 _WIDE = 2 * LANES
 #: The squared distance of the lanes that hold no neighbour.

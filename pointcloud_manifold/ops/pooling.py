@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from pointcloud_manifold.ops import _blocks, _pooling_numba, _screening_numba, _threads, dispatch
+from pointcloud_manifold.ops import _blocks, _pooling_numba, _screening_numba, dispatch, threads
 
 #: Screening pays for its rounding from these sizes on, and while a cloud's features stay cached.
 _SCREENED_MIN_POINTS, _SCREENED_MIN_WIDTH, _SCREENED_MAX_SIZE = 128, 32, 2**21
@@ -150,7 +150,7 @@ def _of_weight(gradient: np.ndarray, winners: np.ndarray, features: Tensor) -> T
     def task(start: int, stop: int) -> None:
         _pooling_numba.gather_from_winners(gradient, winners, source, start, target[start:stop])
 
-    _threads.parallel_for(task, len(out), seconds=2e-10 * len(gradient) * out.numel())
+    threads.parallel_for(task, len(out), seconds=2e-10 * len(gradient) * out.numel())
     return out
 
 
@@ -164,5 +164,5 @@ def _of_features(
         clouds = slice(start, stop)
         _pooling_numba.spread_to_winners(gradient[clouds], winners[clouds], source, target[clouds])
 
-    _threads.parallel_for(task, len(out), seconds=2e-10 * len(gradient) * weight.numel())
+    threads.parallel_for(task, len(out), seconds=2e-10 * len(gradient) * weight.numel())
     return out

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pointcloud_manifold.ops import _skinny_numba, _threads
-from pointcloud_manifold.ops._eager import are_plain, is_traced
+from pointcloud_manifold.ops import _skinny_numba, threads
+from pointcloud_manifold.ops.eager import are_plain, is_traced
 
 #: The kernel beats BLAS for so many rows, and from so many weights on.
 _MIN_ROWS, _MAX_ROWS, _MIN_WEIGHTS = 4, 16, 2**21
@@ -53,7 +53,7 @@ def _product(left: Tensor, right: Tensor, by_rows: bool) -> Tensor:
             _skinny_numba.multiply(*arrays, _STREAMS, 0, n_rows, start * _COLUMNS, stop * _COLUMNS)
 
     n_jobs = n_rows if by_rows else n_columns // _COLUMNS
-    _threads.parallel_for(task, n_jobs, seconds=2e-11 * out.numel() * len(right))
+    threads.parallel_for(task, n_jobs, seconds=2e-11 * out.numel() * len(right))
     return out
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops import _blocks, _slicing_numba, _threads, dispatch
+from pointcloud_manifold.ops import _blocks, _slicing_numba, dispatch, threads
 
 #: On more points, the sorting network outgrows the caches.
 _MAX_NETWORK = 2**15
@@ -59,7 +59,7 @@ def _sort_rows(values: Tensor) -> Tensor:
         else:
             rows[start:stop].sort()
 
-    _threads.parallel_for(task, len(rows), seconds=3e-8 * rows.size)
+    threads.parallel_for(task, len(rows), seconds=3e-8 * rows.size)
     if not values.requires_grad:
         return values
     return values.gather(2, torch.from_numpy(order).view(values.shape))
@@ -78,7 +78,7 @@ def _sort(clouds: Tensor, directions: Tensor, ordered: bool) -> tuple[Tensor, Te
         _slicing_numba.project_and_sort(inputs[0], inputs[1], start, stop, *outputs)
 
     seconds = 4e-11 * out.numel() * math.log2(2 * n_points) ** 2
-    _threads.parallel_for(task, n_clouds * len(tiles), seconds)
+    threads.parallel_for(task, n_clouds * len(tiles), seconds)
     return out, order
 
 
@@ -91,7 +91,7 @@ def _unsort(values: Tensor, order: Tensor) -> Tensor:
     def task(start: int, stop: int) -> None:
         _slicing_numba.unsort(*(array[start:stop] for array in arrays))
 
-    _threads.parallel_for(task, len(out), seconds=1e-9 * out.numel())
+    threads.parallel_for(task, len(out), seconds=1e-9 * out.numel())
     return out
 
 

@@ -4,7 +4,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
 from pointcloud_manifold.datasets import SHAPE_CLASSES, _surfaces, make_shape, make_shapes
-from pointcloud_manifold.ops import _threads
+from pointcloud_manifold.ops import threads
 from pointcloud_manifold.ops.sampling import eliminate_samples
 
 SIZES = {"width": 1.0, "depth": 2.0, "height": 0.7}
@@ -115,7 +115,7 @@ def test_the_order_of_the_work_does_not_matter(monkeypatch):
         for job in reversed(range(n_jobs)):
             task(job, job + 1)
 
-    monkeypatch.setattr(_threads, "parallel_for", backwards)
+    monkeypatch.setattr(threads, "parallel_for", backwards)
     np.testing.assert_array_equal(make_shapes(6, 32, random_state=0)[0], expected)
 
 

@@ -104,7 +104,7 @@ def test_threads_change_nothing(mode, monkeypatch):
         return pooled, torch.autograd.grad(pooled.sum(), inputs) if pooled.requires_grad else ()
 
     monkeypatch.setattr(_blocks, "CACHED", 2**12)
-    monkeypatch.setattr("pointcloud_manifold.ops._threads._MIN_SECONDS", 1e-9)
+    monkeypatch.setattr("pointcloud_manifold.ops.threads._MIN_SECONDS", 1e-9)
     before, results = torch.get_num_threads(), []
     try:
         for n_threads in (1, 2):

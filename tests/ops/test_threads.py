@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from pointcloud_manifold.ops import _threads
+from pointcloud_manifold.ops import threads
 
 
 @pytest.fixture(params=["this process", "a forked child", "one thread"], autouse=True)
 def process(request, monkeypatch):
     if request.param == "a forked child":
-        monkeypatch.setattr(_threads, "_team_process", -1)
+        monkeypatch.setattr(threads, "_team_process", -1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1 if request.param == "one thread" else 2)
 
 
@@ -16,7 +16,7 @@ def process(request, monkeypatch):
 @pytest.mark.parametrize("seconds", [0.0, 1.0])
 def test_each_job_runs_once(n_jobs, seconds):
     seen = []
-    _threads.parallel_for(lambda start, stop: seen.extend(range(start, stop)), n_jobs, seconds)
+    threads.parallel_for(lambda start, stop: seen.extend(range(start, stop)), n_jobs, seconds)
     np.testing.assert_array_equal(sorted(seen), np.arange(n_jobs))
 
 
@@ -27,10 +27,10 @@ def test_an_error_reaches_the_caller(error):
             raise error
 
     with pytest.raises(error):
-        _threads.parallel_for(task, 100, 1.0)
+        threads.parallel_for(task, 100, 1.0)
 
 
 def test_long_work_comes_in_pieces_between_which_ctrl_c_is_heard():
     sizes = []
-    _threads.parallel_for(lambda start, stop: sizes.append(stop - start), 10_000, seconds=100.0)
+    threads.parallel_for(lambda start, stop: sizes.append(stop - start), 10_000, seconds=100.0)
     assert max(sizes) <= 10

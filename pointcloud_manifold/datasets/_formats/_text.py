@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from pointcloud_manifold.datasets._formats._checks import check_promise
-from pointcloud_manifold.ops import _threads
+from pointcloud_manifold.ops import threads
 
 _BLOCK_BYTES, _BLOCKS_AHEAD = 2**22, 32
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n?|\n|\Z)")
@@ -146,7 +146,7 @@ def _parse_ahead(
         for index in range(first, stop):
             blocks[index] = parse_block(text.data[bounds[index] : bounds[index + 1]], layout)
 
-    _threads.parallel_for(task, len(blocks), seconds=5e-9 * (bounds[-1] - bounds[0]))
+    threads.parallel_for(task, len(blocks), seconds=5e-9 * (bounds[-1] - bounds[0]))
     return zip(bounds, bounds[1:], blocks, strict=False)
 
 

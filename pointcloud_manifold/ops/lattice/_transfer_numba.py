@@ -10,7 +10,6 @@ from torch import Tensor
 
 from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops._simd import LANES, address, advance, load, stack, store, sums
-from pointcloud_manifold.ops._threads import parallel_for
 from pointcloud_manifold.ops.lattice._grid import TILE, Tiles
 from pointcloud_manifold.ops.lattice._stencil import (
     CUBE_SIZE,
@@ -24,6 +23,7 @@ from pointcloud_manifold.ops.lattice._stencil import (
     spread_point,
     window_table,
 )
+from pointcloud_manifold.ops.threads import parallel_for
 
 
 @kernel

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from pointcloud_manifold.ops import _openmp
+from pointcloud_manifold.ops import openmp
 
 #: Work shorter than this is not worth waking a thread for.
 _MIN_SECONDS = 1e-4
@@ -21,7 +21,7 @@ _MAX_PIECES_PER_THREAD = 8
 _MAX_SECONDS = 0.1
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_run_on_team = _openmp.find("GOMP_parallel")
+_run_on_team = openmp.find("GOMP_parallel")
 _team_process = os.getpid()  # An old runtime leaves a forked child a team without threads.
 
 
