@@ -6,7 +6,8 @@ from torch import Tensor
 
 from pointcloud_manifold._validation import as_cloud, check_positive, flatten_batches
 from pointcloud_manifold.ops.gaps import matched_gaps
-from pointcloud_manifold.ops.nearest import magnitude, nearest_both_ways
+from pointcloud_manifold.ops.nearest import nearest_both_ways
+from pointcloud_manifold.ops.scaling import magnitude
 
 
 def as_pairs(

@@ -12,7 +12,7 @@ from pointcloud_manifold._validation import (
     as_tensor,
     check_count,
 )
-from pointcloud_manifold.ops.nearest import magnitude
+from pointcloud_manifold.ops.scaling import magnitude
 
 MAX_PROJECTIONS = 10**6
 

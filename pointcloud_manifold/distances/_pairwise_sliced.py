@@ -18,7 +18,7 @@ from pointcloud_manifold.distances._quantiles import (
     wants_gradient,
 )
 from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops.nearest import magnitude
+from pointcloud_manifold.ops.scaling import magnitude
 from pointcloud_manifold.ops.slicing import fewest_directions
 from pointcloud_manifold.ops.transforms import opaque
 

@@ -19,10 +19,10 @@ from pointcloud_manifold._validation import (
 from pointcloud_manifold.fisher._form import EuclideanForm, FisherForm
 from pointcloud_manifold.fisher._jacobian import Function
 from pointcloud_manifold.nn._batch_statistics import batch_statistics
-from pointcloud_manifold.nn._magnitude import safe_unit
 from pointcloud_manifold.nn._ranks import Ranks
 from pointcloud_manifold.nn._training_decoder import push_forward, unwrapped
 from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops.scaling import safe_unit
 
 #: Up to this many latent dimensions, all of G costs little more than a probe and has no noise.
 _MAX_DIM_OF_FULL = 4

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.ops import _nearest_packets, _packet_tree, _tree, dispatch
+from pointcloud_manifold.ops.scaling import magnitude
 
 #: Above this dimension, the torch path's tree is slower than its scan.
 _TREE_MAX_DIM = 8
@@ -42,15 +43,6 @@ def nearest_both_ways(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Return ``nearest_indices(a, b)`` and ``nearest_indices(b, a)``, sharing their work."""
     to_b, to_a = _search(a, b, both=True)
     return to_b, to_a
-
-
-def magnitude(values: Tensor) -> Tensor:
-    """Return a power of two ``(B, 1, 1)`` near the largest size among `values` ``(B, n, D)``.
-
-    Dividing by it is exact, and leaves numbers whose squares neither overflow nor all vanish.
-    """
-    largest = values.detach().abs().amax((1, 2), keepdim=True)
-    return (largest / 2).clamp(min=torch.finfo(values.dtype).tiny).log2().floor().exp2()
 
 
 @dispatch.uncompiled
