@@ -15,7 +15,6 @@ from pointcloud_manifold.distances._quantiles import (
     check_kept,
     halved_from,
     paired,
-    wants_gradient,
 )
 from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops.scaling import magnitude
@@ -73,7 +72,7 @@ def pairwise_sliced_wasserstein(
     fewest = max(map(fewest_directions, (a, b)))
     side = max(1, min(_MAX_SIDE, _MAX_VALUES // (size * max(fewest, a.shape[2]))))
     of_a, of_b = ([slice(i, i + side) for i in range(0, len(x), side)] for x in (a, b))
-    if wants_gradient(a, b, directions):
+    if dispatch.needs_gradient(a, b, directions):
         sorts = len(a) * len(of_b) + (0 if alone else len(b) * len(of_a))
         check_kept(sorts, size * len(directions))
     distances = a.new_empty((len(a), len(b)))

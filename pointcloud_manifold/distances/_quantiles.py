@@ -66,8 +66,3 @@ def check_kept(n_clouds: int, width: int) -> None:
             f"{MAX_RESULT_SIZE:,} numbers, got {width:,} for each of {n_clouds:,} clouds: "
             "lower n_projections, or take fewer at a time"
         )
-
-
-def wants_gradient(*tensors: Tensor) -> bool:
-    """Whether what is computed from `tensors` is kept for a backward pass."""
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)

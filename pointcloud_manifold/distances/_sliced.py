@@ -8,7 +8,8 @@ from torch import Tensor
 from pointcloud_manifold._validation import RandomState, as_cloud, flatten_batches
 from pointcloud_manifold.distances._common import as_pairs
 from pointcloud_manifold.distances._directions import directions_for
-from pointcloud_manifold.distances._quantiles import check_kept, paired, wants_gradient
+from pointcloud_manifold.distances._quantiles import check_kept, paired
+from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops.slicing import sorted_projections
 from pointcloud_manifold.ops.transforms import opaque
 
@@ -62,7 +63,7 @@ def sliced_wasserstein(
     """
     batch, a, b = as_pairs(a, b)
     directions = directions_for(a, n_projections, directions, random_state)
-    if wants_gradient(a, b, directions):
+    if dispatch.needs_gradient(a, b, directions):
         check_kept(len(a), (a.shape[1] + b.shape[1]) * len(directions))
     return paired(a, b, directions).reshape(batch)
 

@@ -86,7 +86,7 @@ class Decoder:
 
     def push_forward(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """Return the clouds ``(B, n, D)`` and the images ``(B, m, n, D)`` of m latent vectors."""
-        wanted = torch.is_grad_enabled() and (codes.requires_grad or vectors.requires_grad)
+        wanted = dispatch.needs_gradient(codes, vectors)
         n_codes, m, _ = vectors.shape
         if self._shares_passes and m >= _MANY_DIRECTIONS and not wanted:
             return self._push_many(codes.detach(), vectors.detach().to(codes))

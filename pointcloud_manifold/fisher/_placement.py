@@ -55,8 +55,7 @@ def place(cloud: Tensor, frame: Tensor) -> Tensor:
 def transform(rows: Tensor, matrix: Tensor) -> Tensor:
     """Return ``rows @ matrix``, taken in the widest float so that TF32 settings cannot blur it."""
     wide = dispatch.widest_float(rows.device)
-    # CUDA buffers a copy from the host, so there is no need to wait for it.
-    matrix = matrix.to(wide).to(rows.device, non_blocking=rows.is_cuda)
+    matrix = dispatch.from_host(matrix.to(wide), rows.device)
     return (rows.to(wide) @ matrix).to(rows.dtype)
 
 

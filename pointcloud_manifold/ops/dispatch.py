@@ -88,6 +88,16 @@ def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return run
 
 
+def needs_gradient(*tensors: Tensor) -> bool:
+    """Whether a result computed from `tensors` will have a graph."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def from_host(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return `tensor` on `device`. CUDA buffers a copy from the host, so it is not waited for."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """Return float64 wherever the device has it."""
     return torch.float32 if device.type == "mps" else torch.float64

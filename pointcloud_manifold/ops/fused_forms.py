@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops._definition import backward_with_graph
 
 
@@ -27,16 +28,11 @@ class FusedForm:
 
     def gram(self, clouds: Tensor, vectors: Tensor) -> tuple[Tensor, ...]:
         """Return the inner products ``(B, m, m)``, and the kernel's remarks."""
-        return _Gram.apply(clouds, vectors, self, needs_gradient(clouds, vectors))
+        return _Gram.apply(clouds, vectors, self, dispatch.needs_gradient(clouds, vectors))
 
     def apply(self, clouds: Tensor, vectors: Tensor) -> tuple[Tensor, ...]:
         """Return ``H v`` for each direction, and the kernel's remarks."""
         return _Apply.apply(clouds, vectors, self)
-
-
-def needs_gradient(*tensors: Tensor) -> bool:
-    """Whether a result computed from `tensors` will have a graph."""
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 class _Gram(torch.autograd.Function):

@@ -32,7 +32,7 @@ def sorted_projections(clouds: Tensor, directions: Tensor) -> Tensor:
         with dispatch.no_autocast():
             values = (directions @ clouds.mT).contiguous()
         return (_sort_rows(values) if dispatch.uses_numba(clouds) else values.sort().values).mT
-    if torch.is_grad_enabled() and (clouds.requires_grad or directions.requires_grad):
+    if dispatch.needs_gradient(clouds, directions):
         return _Sorted.apply(clouds, directions)
     return _sort(clouds, directions, ordered=False)[0]
 

@@ -50,8 +50,7 @@ def _square_sums_in_torch(clouds: Tensor, scale: float) -> Tensor:
     """Return the squares of the blocks' sums, added up as ``(B, _SIZES, _COLUMNS)``."""
     places = (clouds * scale).floor().long()
     circle, order = (
-        torch.from_numpy(table).to(clouds.device, non_blocking=clouds.is_cuda)
-        for table in (_CIRCLE, _ORDER)
+        dispatch.from_host(torch.from_numpy(table), clouds.device) for table in (_CIRCLE, _ORDER)
     )
     x, y, z = order[(places >> _BLOCK_SHIFT) & 7].split(1, 2)
     terms = torch.nn.functional.pad(circle[places & (_PHASES - 1)].flatten(2), (0, 1), value=1)

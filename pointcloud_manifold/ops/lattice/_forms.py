@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops.fused_forms import FusedForm, needs_gradient
+from pointcloud_manifold.ops.fused_forms import FusedForm
 from pointcloud_manifold.ops.lattice._fused import fused_pass
 from pointcloud_manifold.ops.lattice._grid import FLOOR, Grid, Tiles
 from pointcloud_manifold.ops.lattice._transfer import gather, spread
@@ -54,7 +54,7 @@ def apply(clouds: Tensor, vectors: Tensor, grid: Grid) -> Integral:
         parts = [_fused(grid).apply(clouds, group) for group in groups]
     else:
         tiles, form = Tiles.under(clouds, grid, vectors.dtype), functools.partial(_measured, _apply)
-        if len(groups) > 1 and needs_gradient(clouds, vectors):
+        if len(groups) > 1 and dispatch.needs_gradient(clouds, vectors):
             # Fields are far larger than directions: spread them again instead of keeping them all.
             form = functools.partial(
                 checkpoint, form, use_reentrant=False, preserve_rng_state=False

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pointcloud_manifold.ops.fused_forms import needs_gradient
+from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops.lattice._grid import FLOOR, Grid
 from pointcloud_manifold.ops.pairs import Pairs
 
@@ -37,7 +37,7 @@ def matrix(clouds: Tensor, grid: Grid, frame: Tensor, dtype: torch.dtype) -> Ten
         (near, real), (j, computed) = _compact(near, meet), _compact(near, own)
         function = functools.partial(_blocks, grid, first, i, near, real, j)
         kept += plane * (near.numel() + 3 * j.numel() + 2 * len(i) * grid.window)
-        if kept > _MAX_KEPT and needs_gradient(offset):
+        if kept > _MAX_KEPT and dispatch.needs_gradient(offset):
             blocks = checkpoint(function, offset, use_reentrant=False, preserve_rng_state=False)
         else:
             blocks = function(offset)
