@@ -1,7 +1,7 @@
 """The kernels of `assignment`. Each returns after a bounded amount of work, and can be resumed.
 
 A row of `costs` is a bidder, who stands for all copies of one point. Its columns are the targets,
-filled up with infinity to a multiple of `WIDTH`. `owners` holds each target's bidder, or -1. The
+filled up with infinity to a multiple of `WIDE`. `owners` holds each target's bidder, or -1. The
 first `n_waiting` entries of `waiting` are the bidders, once for each copy that has no target.
 """
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pointcloud_manifold.ops._jit import jit
 from pointcloud_manifold.ops._simd import (
-    LANES,
+    WIDE,
     address,
     count_less,
     full,
@@ -21,7 +21,6 @@ from pointcloud_manifold.ops._simd import (
     where_less,
 )
 
-WIDTH = 2 * LANES
 #: The entries of `costs` that one call may read: a few hundredths of a second.
 BUDGET = 2**25
 
@@ -31,15 +30,15 @@ def _shortlist(costs: NDArray, prices: NDArray, listed: NDArray) -> tuple[int, f
     """List a bidder's best targets. Return their number, and the least that any other takes."""
     row, extra = address(costs), address(prices)
     minima = load(row, 0) + load(extra, 0)
-    for start in range(WIDTH, len(costs), WIDTH):
+    for start in range(WIDE, len(costs), WIDE):
         x = load(row, start) + load(extra, start)
         minima = where_less(x, minima, x, minima)
     least, bound = lowest(minima), highest(minima)
     while True:
         count = 0
-        for start in range(0, len(costs), WIDTH):
-            if count_less(full(minima, bound), load(row, start) + load(extra, start)) < WIDTH:
-                for target in range(start, start + WIDTH):
+        for start in range(0, len(costs), WIDE):
+            if count_less(full(minima, bound), load(row, start) + load(extra, start)) < WIDE:
+                for target in range(start, start + WIDE):
                     if costs[target] + prices[target] <= bound:
                         listed[min(count, len(listed) - 1)] = target
                         count += 1
@@ -106,7 +105,7 @@ def _relax(
     Among equally near ones, one that is not `taken` (0 or infinity) comes first.
     """
     least = least_free = full(load(address(costs), 0), np.inf)
-    for start in range(0, len(costs), WIDTH):
+    for start in range(0, len(costs), WIDE):
         new = load(address(costs), start) + load(address(prices), start) + offset
         old, before = load(address(lengths), start), load(address(via), start)
         if count_less(new, old):
@@ -119,11 +118,11 @@ def _relax(
     shortest, start = lowest(least), 0
     ends = lowest(least_free) == shortest
     while True:
-        if count_less(full(least, shortest), load(address(lengths), start)) < WIDTH:
-            for target in range(start, start + WIDTH):
+        if count_less(full(least, shortest), load(address(lengths), start)) < WIDE:
+            for target in range(start, start + WIDE):
                 if lengths[target] == shortest and not (ends and taken[target]):
                     return target
-        start += WIDTH
+        start += WIDE
 
 
 @jit()

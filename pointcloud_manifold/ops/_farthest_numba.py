@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointcloud_manifold.ops._packet_tree import BOX, LEAF, inline, kernel
+from pointcloud_manifold.ops._jit import inline, kernel
+from pointcloud_manifold.ops._packet_tree import BOX, LEAF
 
 #: The coordinates that one call may visit: a few hundredths of a second.
 _BUDGET = 2**25

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from pointcloud_manifold.ops._jit import jit
-from pointcloud_manifold.ops._simd import address, advance, full, store, where_less
-from pointcloud_manifold.ops._simd_select import LINE, bits_at_most, load_line, lowest_bit
+from pointcloud_manifold.ops._simd import LINE, address, advance, full, load_line, store, where_less
+from pointcloud_manifold.ops._simd_integer import bits_at_most, lowest_bit
 
 #: Units whose states fill one integer.
 WORD = 64

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from pointcloud_manifold.ops._jit import jit
-from pointcloud_manifold.ops._simd import LANES, address, full, load, store, where_less
-from pointcloud_manifold.ops._simd_select import (
+from pointcloud_manifold.ops._simd import WIDE, address, full, load, store, where_less
+from pointcloud_manifold.ops._simd_integer import (
     bits_at_most,
     count_bits,
     integer_zeros,
@@ -19,7 +19,6 @@ from pointcloud_manifold.ops._simd_select import (
     tally_less,
 )
 
-_WIDE = 2 * LANES
 #: Entries of a row whose comparisons fill one integer.
 _WORD = 64
 #: Counting takes quadratic time, so more candidates than this are sorted.
@@ -68,7 +67,7 @@ def mirror(matrix: np.ndarray, start: int, stop: int) -> None:
 @jit()
 def _workspace(like: np.ndarray, n_points: int, k: int) -> tuple[Any, Any, Any, int]:
     """Return a row padded to whole words and groups, scratch space, and the number of groups."""
-    n_groups = 2 * _WIDE
+    n_groups = 2 * WIDE
     while 4 * n_groups < 5 * k:
         n_groups *= 2
     size = n_points + -n_points % max(n_groups, _WORD)
@@ -79,7 +78,7 @@ def _workspace(like: np.ndarray, n_points: int, k: int) -> tuple[Any, Any, Any, 
 
 @jit()
 def _count_smaller(values: Any, count: int, ranks: Any) -> None:
-    for start in range(0, count, _WIDE):
+    for start in range(0, count, WIDE):
         these = load(values, start)
         smaller = integer_zeros(these)
         for j in range(count):
@@ -90,13 +89,13 @@ def _count_smaller(values: Any, count: int, ranks: Any) -> None:
 @jit()
 def _bound(row: Any, size: int, k: int, minima: Any, ranks: Any, n_groups: int) -> Any:
     """Return a value that at least k entries of the row do not exceed, unless some are NaN."""
-    for group in range(0, n_groups, 2 * _WIDE):
+    for group in range(0, n_groups, 2 * WIDE):
         low = high = full(load(row, 0), np.inf)
         for start in range(group, size, n_groups):
-            these, those = load(row, start), load(row, start + _WIDE)
+            these, those = load(row, start), load(row, start + WIDE)
             low, high = where_less(these, low, these, low), where_less(those, high, those, high)
         store(minima, group, low)
-        store(minima, group + _WIDE, high)
+        store(minima, group + WIDE, high)
     _count_smaller(minima, n_groups, ranks)
     # Equal minima share a rank, and leave the next ones vacant.
     rank = np.int32(0)
@@ -114,7 +113,7 @@ def _candidates(row: Any, size: int, bound: Any, places: Any) -> int:
     limit, count = full(load(row, 0), bound), 0
     for start in range(0, size, _WORD):
         bits = 0
-        for shift in range(0, _WORD, _WIDE):
+        for shift in range(0, _WORD, WIDE):
             bits |= bits_at_most(load(row, start + shift), limit) << shift
         at = count
         count += count_bits(bits)

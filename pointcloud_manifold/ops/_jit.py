@@ -28,12 +28,19 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Return ``numba.njit(**options)`` for kernels that release the GIL and are kept on disk."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        kernel = numba.njit(nogil=True, **options)(function)
+        compiled = numba.njit(nogil=True, **options)(function)
         with contextlib.suppress(RuntimeError):  # No folder is writable.
-            kernel._cache = _Cache(function)
-        return kernel
+            compiled._cache = _Cache(function)
+        return compiled
 
     return decorate
+
+
+#: For a kernel whose divisions go unchecked, and for the functions that are inlined into one.
+kernel = jit(error_model="numpy", no_cfunc_wrapper=True)
+inline = numba.njit(
+    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 
 
 class _Folders(caching.CompileResultCacheImpl):

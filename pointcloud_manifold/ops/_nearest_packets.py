@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pointcloud_manifold.ops._jit import inline, kernel
 from pointcloud_manifold.ops._packet_tree import (
     AXIS,
     BOX,
@@ -22,10 +23,6 @@ from pointcloud_manifold.ops._packet_tree import (
     LEAF,
     MAX_DEPTH,
     Trees,
-    inline,
-    kernel,
-    least,
-    most,
 )
 from pointcloud_manifold.ops._simd import (
     address,
@@ -38,6 +35,7 @@ from pointcloud_manifold.ops._simd import (
     store,
     where_less,
 )
+from pointcloud_manifold.ops._simd_math import least, most
 from pointcloud_manifold.ops.threads import parallel_for
 
 #: Differences of coordinates that one call of the kernel may take if no box is passed over.

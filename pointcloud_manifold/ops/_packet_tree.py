@@ -4,12 +4,11 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
-from pointcloud_manifold.ops._jit import jit
+from pointcloud_manifold.ops._jit import inline, kernel
 from pointcloud_manifold.ops._simd import (
-    LANES,
+    WIDE,
     address,
     advance,
     count_less,
@@ -20,17 +19,15 @@ from pointcloud_manifold.ops._simd import (
     store,
     where_less,
 )
+from pointcloud_manifold.ops._simd_math import least, most
 from pointcloud_manifold.ops.threads import parallel_for
 
-LEAF = 2 * LANES
+LEAF = WIDE
 #: A node's record: where it is cut and on which axis, then its box's lower and upper corners.
 CUT, AXIS, BOX = 0, 1, 2
 MAX_DEPTH = 64
 #: Of a larger tree, parts of about this many leaves are built at a time.
 _LEAVES_AT_ONCE = 2**10
-
-inline = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-kernel = jit(error_model="numpy", no_cfunc_wrapper=True)
 
 
 class Trees(NamedTuple):
@@ -64,18 +61,6 @@ def build(clouds: NDArray) -> Trees:
     task = functools.partial(_build, clouds, *arrays, width, True)
     parallel_for(task, n_clouds * width, seconds=8 * per_level)
     return Trees(*arrays, n_points)
-
-
-@inline
-def least(a: Any, b: Any) -> Any:
-    """Return the smaller of two vectors, lane by lane."""
-    return where_less(a, b, a, b)
-
-
-@inline
-def most(a: Any, b: Any) -> Any:
-    """Return the larger of two vectors, lane by lane."""
-    return where_less(b, a, a, b)
 
 
 @kernel

@@ -3,10 +3,16 @@
 import numpy as np
 
 from pointcloud_manifold.ops._jit import jit
-from pointcloud_manifold.ops._simd import LANES, address, advance, full, load, store, where_less
-from pointcloud_manifold.ops._simd_select import integer_zeros, store_truncated
-
-_WIDE = 2 * LANES
+from pointcloud_manifold.ops._simd import (
+    WIDE,
+    address,
+    advance,
+    full,
+    load,
+    store,
+    where_less,
+)
+from pointcloud_manifold.ops._simd_integer import integer_zeros, store_truncated
 
 
 @jit(fastmath={"contract"})
@@ -21,28 +27,28 @@ def pool_neighbors(
     """
     n_points, k = graph.shape[1:]
     width, stride = out.shape[2], terms.shape[2]
-    vectorized = width - width % (2 * _WIDE)
+    vectorized = width - width % (2 * WIDE)
     slope = terms.dtype.type(slope)
     for cloud in range(len(graph)):
         values = address(terms[cloud])
         for i in range(n_points):
             near, result = address(graph[cloud, i]), address(out[cloud, i])
             winners = address(slots[cloud, i])
-            for c in range(0, vectorized, 2 * _WIDE):
+            for c in range(0, vectorized, 2 * WIDE):
                 row = advance(values, near[0] * stride + c)
-                low, high = load(row, 0), load(row, _WIDE)
+                low, high = load(row, 0), load(row, WIDE)
                 low_slot = high_slot = integer_zeros(low)
                 for j in range(1, k):
                     row, slot = advance(values, near[j] * stride + c), full(low_slot, j)
-                    these, those = load(row, 0), load(row, _WIDE)
+                    these, those = load(row, 0), load(row, WIDE)
                     larger = where_less(low, these, these, low)
                     low_slot, low = where_less(low, larger, slot, low_slot), larger
                     larger = where_less(high, those, those, high)
                     high_slot, high = where_less(high, larger, slot, high_slot), larger
                 store(result, c, low)
-                store(result, c + _WIDE, high)
+                store(result, c + WIDE, high)
                 store_truncated(winners, c, low_slot)
-                store_truncated(winners, c + _WIDE, high_slot)
+                store_truncated(winners, c + WIDE, high_slot)
             for c in range(vectorized, width):
                 best, winner = values[near[0] * stride + c], 0
                 for j in range(1, k):

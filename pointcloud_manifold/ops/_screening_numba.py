@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from pointcloud_manifold.ops._jit import jit
-from pointcloud_manifold.ops._simd import LANES, address, advance, full, load, store
-from pointcloud_manifold.ops._simd_select import (
+from pointcloud_manifold.ops._simd import WIDE, address, advance, full, load, store
+from pointcloud_manifold.ops._simd_integer import (
     add_pair_products,
     bits_at_most,
     integer_max,
@@ -21,7 +21,7 @@ from pointcloud_manifold.ops._simd_select import (
 )
 
 #: Channels and points of the tile of scores that is kept in registers.
-_PANEL, _ROWS = 2 * LANES, 5
+_PANEL, _ROWS = WIDE, 5
 _LENGTH = 32_000.0
 
 

@@ -13,8 +13,11 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-#: Lanes of a narrow vector. A wide vector is two narrow ones side by side.
+#: Lanes of a narrow vector, and of a wide one: two narrow ones side by side.
 LANES = 8
+WIDE = 2 * LANES
+#: Bytes in the vector of `load_line`: two of AVX2's registers, in either precision.
+LINE = 8 * LANES
 _INT = ir.IntType(32)
 
 
@@ -33,7 +36,8 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(element, kind.width))
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+    """Emit the vector of these `lanes` of two vectors laid end to end."""
     mask = ir.Constant(ir.VectorType(_INT, len(lanes)), list(lanes))
     return builder.shuffle_vector(first, second, mask)
 
@@ -41,7 +45,7 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
 def _splat(context: Any, builder: Any, value: Any, source: Any, kind: Vector) -> Any:
     blank = ir.Constant(context.get_value_type(kind), ir.Undefined)
     value = context.cast(builder, value, source, kind.dtype)
-    return _shuffle(builder, builder.insert_element(blank, value, _INT(0)), blank, [0] * kind.width)
+    return shuffle(builder, builder.insert_element(blank, value, _INT(0)), blank, [0] * kind.width)
 
 
 def _vector_address(context: Any, builder: Any, pointer: Any, index: Any, kind: Vector) -> Any:
@@ -97,7 +101,18 @@ def _loader(width: int) -> Any:
 
 
 load_narrow = _loader(LANES)
-load = _loader(2 * LANES)
+load = _loader(WIDE)
+
+
+def load_line(pointer: Any, index: Any) -> Any:
+    """Return the `LINE` bytes at ``pointer[index:]`` as a vector. Only kernels can call this."""
+    raise NotImplementedError
+
+
+@overload(load_line, jit_options={"forceinline": True})
+def _load_line(pointer, index):  # type: ignore[no-untyped-def]  # Numba compares the annotations
+    loader = load if pointer.dtype.bitwidth == 32 else load_narrow
+    return lambda pointer, index: loader(pointer, index)
 
 
 @intrinsic
@@ -126,9 +141,9 @@ def join(_: Any, low: Any, high: Any) -> Any:
     """Return two narrow vectors as a wide one."""
 
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return _shuffle(builder, args[0], args[1], range(2 * LANES))
+        return shuffle(builder, args[0], args[1], range(WIDE))
 
-    return Vector(low.dtype, 2 * LANES)(low, high), build
+    return Vector(low.dtype, WIDE)(low, high), build
 
 
 @intrinsic
@@ -140,7 +155,7 @@ def sums(_: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
         total = args[0]
         for bit in (4, 2, 1):
-            partner = _shuffle(builder, total, total, [i ^ bit for i in range(vector.width)])
+            partner = shuffle(builder, total, total, [i ^ bit for i in range(vector.width)])
             total = builder.fadd(total, partner)
         lanes = [builder.extract_element(total, _INT(i)) for i in starts]
         return context.make_tuple(builder, kind, lanes)
@@ -175,7 +190,7 @@ def _extreme(comparison: str) -> Any:
         def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
             best, width = args[0], vector.width
             while width := width // 2:
-                low, high = (_shuffle(builder, best, best, range(i, i + width)) for i in (0, width))
+                low, high = (shuffle(builder, best, best, range(i, i + width)) for i in (0, width))
                 best = builder.select(builder.fcmp_ordered(comparison, low, high), low, high)
             return builder.extract_element(best, _INT(0))
 

@@ -4,13 +4,11 @@ import math
 from typing import Any
 
 from llvmlite import ir
-from numba import njit
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from pointcloud_manifold.ops._jit import inline
 from pointcloud_manifold.ops._simd import full, where_less
-
-inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 #: `exp` raises lower exponents to this, so that products with it do not become subnormal.
 _LEAST_EXPONENT = -300.0
@@ -42,10 +40,21 @@ def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
 
 
 @inline
-def at_least(vector: Any, least: float) -> Any:
-    """Return `vector` with its lanes raised to `least`."""
-    floor = full(vector, least)
-    return where_less(floor, vector, vector, floor)
+def least(a: Any, b: Any) -> Any:
+    """Return the smaller of two vectors, lane by lane."""
+    return where_less(a, b, a, b)
+
+
+@inline
+def most(a: Any, b: Any) -> Any:
+    """Return the larger of two vectors, lane by lane."""
+    return where_less(b, a, a, b)
+
+
+@inline
+def at_least(vector: Any, floor: float) -> Any:
+    """Return `vector` with its lanes raised to `floor`."""
+    return most(vector, full(vector, floor))
 
 
 @inline

@@ -6,8 +6,7 @@ BLAS first copies them into panels, which is most of its time when one side is o
 import numpy as np
 
 from pointcloud_manifold.ops._jit import jit
-from pointcloud_manifold.ops._simd import address, advance, full, store
-from pointcloud_manifold.ops._simd_select import LINE, load_line
+from pointcloud_manifold.ops._simd import LINE, address, advance, full, load_line, store
 
 #: Rows of the tile of the result that is kept in registers.
 _ROWS = 4

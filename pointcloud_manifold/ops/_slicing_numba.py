@@ -3,9 +3,7 @@
 import numpy as np
 
 from pointcloud_manifold.ops._jit import jit
-from pointcloud_manifold.ops._simd import LANES, address, full, load, store, where_less
-
-WIDTH = 2 * LANES
+from pointcloud_manifold.ops._simd import WIDE, address, full, load, store, where_less
 
 
 @jit()
@@ -14,38 +12,38 @@ def project_and_sort(
 ) -> None:
     """Fill `out` ``(B, n, L)`` and, unless it is empty, `order` with each value's point.
 
-    `tiles` ``(T, D, WIDTH)`` holds the directions, padded. A job is one tile of one cloud, and
+    `tiles` ``(T, D, WIDE)`` holds the directions, padded. A job is one tile of one cloud, and
     those from `first` to `stop` are done.
     """
     n_points, dim = clouds.shape[1:]
     ordered = order.size > 0
-    keys = np.empty((n_points, WIDTH), clouds.dtype)
-    rows = np.empty((n_points if ordered else 0, WIDTH), np.int32)
+    keys = np.empty((n_points, WIDE), clouds.dtype)
+    rows = np.empty((n_points if ordered else 0, WIDE), np.int32)
     for job in range(first, stop):
         cloud, tile = divmod(job, len(tiles))
         directions = address(tiles[tile])
         for i in range(n_points):
             total = load(directions, 0) * clouds[cloud, i, 0]
             for axis in range(1, dim):
-                total += load(directions, axis * WIDTH) * clouds[cloud, i, axis]
-            store(address(keys), i * WIDTH, total)
+                total += load(directions, axis * WIDE) * clouds[cloud, i, axis]
+            store(address(keys), i * WIDE, total)
         for i in range(len(rows)):
-            store(address(rows), i * WIDTH, full(load(address(rows), 0), i))
+            store(address(rows), i * WIDE, full(load(address(rows), 0), i))
         _merge_exchange(keys, rows, tiles.shape[2])
-        _copy_tile(keys, out[cloud], tile * WIDTH)
+        _copy_tile(keys, out[cloud], tile * WIDE)
         if ordered:
-            _copy_tile(rows, order[cloud], tile * WIDTH)
+            _copy_tile(rows, order[cloud], tile * WIDE)
 
 
 @jit()
 def _copy_tile(tile: np.ndarray, out: np.ndarray, start: int) -> None:
     source, target, stride = address(tile), address(out), out.shape[1]
     for i in range(len(tile)):
-        if start + WIDTH <= stride:
-            store(target, i * stride + start, load(source, i * WIDTH))
+        if start + WIDE <= stride:
+            store(target, i * stride + start, load(source, i * WIDE))
         else:
             for lane in range(stride - start):
-                target[i * stride + start + lane] = source[i * WIDTH + lane]
+                target[i * stride + start + lane] = source[i * WIDE + lane]
 
 
 @jit()
@@ -55,7 +53,7 @@ def _merge_exchange(keys: np.ndarray, rows: np.ndarray, width: int) -> None:
     This is Batcher's network for any length (Knuth, The Art of Computer Programming, Algorithm
     5.2.2M). What it compares does not depend on the values, so all lanes run in step.
 
-    `width` is `WIDTH`, unknown to the compiler. If it saw a store go to the address of a load, it
+    `width` is `WIDE`, unknown to the compiler. If it saw a store go to the address of a load, it
     would make that a masked store, which is several times slower on AMD processors.
     """
     count, ordered = len(keys), len(rows) > 0
@@ -69,11 +67,11 @@ def _merge_exchange(keys: np.ndarray, rows: np.ndarray, width: int) -> None:
         while gap:
             i, done = offset, 0
             while i < count - gap:
-                x, y = load(values, i * WIDTH), load(values, (i + gap) * WIDTH)
+                x, y = load(values, i * WIDE), load(values, (i + gap) * WIDE)
                 store(values, i * width, where_less(y, x, y, x))
                 store(values, (i + gap) * width, where_less(y, x, x, y))
                 if ordered:
-                    u, v = load(labels, i * WIDTH), load(labels, (i + gap) * WIDTH)
+                    u, v = load(labels, i * WIDE), load(labels, (i + gap) * WIDE)
                     store(labels, i * width, where_less(y, x, v, u))
                     store(labels, (i + gap) * width, where_less(y, x, u, v))
                 done += 1

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from pointcloud_manifold.ops._assignment_numba import BUDGET, WIDTH, augment, bid
+from pointcloud_manifold.ops._assignment_numba import BUDGET, augment, bid
 from pointcloud_manifold.ops._costs import NEGLIGIBLE, at_unit_size, pair_costs, reduced_costs
+from pointcloud_manifold.ops._simd import WIDE
 from pointcloud_manifold.ops.transport import transport
 
 #: The most points that callers should pass: the costs of all pairs are held in float64.
@@ -69,7 +70,7 @@ def _pair_by_rank(a: NDArray, b: NDArray) -> NDArray:
 
 def _solve(points: NDArray, bidders: NDArray, targets: NDArray, power: float) -> NDArray | None:
     """Return a row of `targets` for each of ``points[bidders]``, or None if that takes long."""
-    costs, copies = reduced_costs(points, targets, power, WIDTH), np.bincount(bidders)
+    costs, copies = reduced_costs(points, targets, power, WIDE), np.bincount(bidders)
     allowance = iter(range(1 + _MAX_PASSES * len(bidders) ** 2 // BUDGET))
     if (prices := _Auction(costs, bidders).run(allowance)) is None:
         return None

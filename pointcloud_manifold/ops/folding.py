@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from pointcloud_manifold.ops import _folding_numba, threads
 from pointcloud_manifold.ops._definition import backward_with_graph
-from pointcloud_manifold.ops._simd_select import LINE
+from pointcloud_manifold.ops._simd import LINE
 from pointcloud_manifold.ops.eager import are_plain
 
 #: With fewer points or units, too large a share of the units switches at each step.

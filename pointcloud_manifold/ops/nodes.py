@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops._jit import jit
-from pointcloud_manifold.ops._simd import LANES, address, advance, full, load, store, sums
-from pointcloud_manifold.ops._simd_math import at_least, exp, inline, sqrt
+from pointcloud_manifold.ops._jit import inline, jit, kernel
+from pointcloud_manifold.ops._simd import LANES, WIDE, address, advance, full, load, store, sums
+from pointcloud_manifold.ops._simd_math import at_least, exp, sqrt
 from pointcloud_manifold.ops.pairs import Pairs
 from pointcloud_manifold.ops.threads import parallel_for
 
-_WIDE = 2 * LANES
 #: The squared distance of the lanes that hold no neighbour.
 _FAR = 1e6
 #: Closer than the root of this, the sigmoid's terms are as good as constant.
@@ -63,10 +62,10 @@ def fused_pass(
     inputs, per_node = (targets, points, fields, mixes), (m + 1) * (dim + 1) * (1 + pull) * 1.5e-10
     for rows, sources, padding in pairs:
         block = rows.numpy(), sources.contiguous().numpy(), (~padding).sum(1).numpy()
-        n_groups = -(-sources.shape[1] // _WIDE) * pull
+        n_groups = -(-sources.shape[1] // WIDE) * pull
         for first in range(0, len(nodes.weights), _NODES_AT_ONCE):
             offsets, weights = (x[first : first + _NODES_AT_ONCE] for x in nodes[:2])
-            parts = np.zeros((len(rows), m, m)), np.empty((len(rows), n_groups, m + 1, dim, _WIDE))
+            parts = np.zeros((len(rows), m, m)), np.empty((len(rows), n_groups, m + 1, dim, WIDE))
             task = functools.partial(_run, (offsets, weights, *nodes[2:]), inputs, block, parts)
             parallel_for(task, len(rows), sources.numel() * (len(weights) + 4) * per_node)
             _collect(block, parts, anchors is None, n_points, gram, gradients)
@@ -83,18 +82,18 @@ def _total(vector: Any) -> float:
 
 @inline
 def _affine(channel: Any, z: Any, dim: int) -> Any:
-    total = load(channel, dim * _WIDE)
+    total = load(channel, dim * WIDE)
     for axis in range(dim):
-        total += load(channel, axis * _WIDE) * z[axis]
+        total += load(channel, axis * WIDE) * z[axis]
     return total
 
 
 @inline
 def _add_affine(channel: Any, z: Any, dim: int, factor: Any) -> None:
     """Add `factor` times the derivative of `_affine` to the channel."""
-    store(channel, dim * _WIDE, load(channel, dim * _WIDE) + factor)
+    store(channel, dim * WIDE, load(channel, dim * WIDE) + factor)
     for axis in range(dim):
-        store(channel, axis * _WIDE, load(channel, axis * _WIDE) + factor * z[axis])
+        store(channel, axis * WIDE, load(channel, axis * WIDE) + factor * z[axis])
 
 
 @inline
@@ -120,7 +119,7 @@ def _integrate(
     """Sum over one anchor's nodes. To pull, also sum the derivatives in the channels."""
     offsets, weights, sigmoid, power = nodes
     channels, d_channels, kept, rates, pulls = work
-    size = (dim + 1) * _WIDE
+    size = (dim + 1) * WIDE
     for node in range(len(weights)):
         z, length = advance(address(offsets), node * dim), 0.0
         for axis in range(dim):
@@ -130,14 +129,14 @@ def _integrate(
             squared = _affine(advance(channels, group * (m + 1) * size), z, dim) + length
             value, slope, curve = _profile(squared, sigmoid)
             density += value
-            store(kept, group * (m + 2) * _WIDE, slope)
-            store(kept, (group * (m + 2) + 1) * _WIDE, curve)
+            store(kept, group * (m + 2) * WIDE, slope)
+            store(kept, (group * (m + 2) + 1) * WIDE, curve)
         for a in range(m):
             total = zero
             for group in range(n_groups):
                 along = _affine(advance(channels, (group * (m + 1) + a + 1) * size), z, dim)
-                store(kept, (group * (m + 2) + a + 2) * _WIDE, along)
-                total += along * load(kept, group * (m + 2) * _WIDE)
+                store(kept, (group * (m + 2) + a + 2) * WIDE, along)
+                total += along * load(kept, group * (m + 2) * WIDE)
             rates[a] = _total(total)
         inverse = 1 / _total(density)
         weight, d_density = weights[node] * (inverse * inverse if power == 2 else inverse), 0.0
@@ -149,50 +148,50 @@ def _integrate(
             pulls[a] = 2 * mixed
             d_density -= power * mixed * rates[a] * inverse
         for group in range(n_groups if pull else 0):
-            here = advance(kept, group * (m + 2) * _WIDE)
+            here = advance(kept, group * (m + 2) * WIDE)
             there = advance(d_channels, group * (m + 1) * size)
             slope, d_slope = load(here, 0), zero
             for a in range(m):
-                d_slope += load(here, (a + 2) * _WIDE) * pulls[a]
+                d_slope += load(here, (a + 2) * WIDE) * pulls[a]
                 _add_affine(advance(there, (a + 1) * size), z, dim, slope * pulls[a])
-            _add_affine(there, z, dim, (slope * d_density + load(here, _WIDE) * d_slope) * -0.5)
+            _add_affine(there, z, dim, (slope * d_density + load(here, WIDE) * d_slope) * -0.5)
 
 
 @inline
 def _set_group(group: Any, anchor: Any, inputs: Any, sources: Any, m: int, dim: int) -> None:
     """Write the channels of the `sources`: a pointer to rows, and how many are left."""
-    (points, fields), (rows, count), size = inputs, sources, (dim + 1) * _WIDE
+    (points, fields), (rows, count), size = inputs, sources, (dim + 1) * WIDE
     zero = full(load(group, 0), 0.0)
-    for index in range(0, (m + 1) * size, _WIDE):
+    for index in range(0, (m + 1) * size, WIDE):
         store(group, index, zero)
-    store(group, dim * _WIDE, full(zero, _FAR))
-    for lane in range(min(count, _WIDE)):
-        row, group[dim * _WIDE + lane] = rows[lane], 0.0
+    store(group, dim * WIDE, full(zero, _FAR))
+    for lane in range(min(count, WIDE)):
+        row, group[dim * WIDE + lane] = rows[lane], 0.0
         for axis in range(dim):
-            group[axis * _WIDE + lane] = 2 * (anchor[axis] - points[row * dim + axis])
+            group[axis * WIDE + lane] = 2 * (anchor[axis] - points[row * dim + axis])
             for a in range(m):
-                group[(a + 1) * size + axis * _WIDE + lane] = fields[(row * m + a) * dim + axis]
+                group[(a + 1) * size + axis * WIDE + lane] = fields[(row * m + a) * dim + axis]
     for a in range(m + 1):
         channel = advance(group, a * size)
-        total = load(channel, dim * _WIDE)
+        total = load(channel, dim * WIDE)
         for axis in range(dim):
-            total += load(channel, axis * _WIDE) * load(group, axis * _WIDE) * (0.5 if a else 0.25)
-        store(channel, dim * _WIDE, total)
+            total += load(channel, axis * WIDE) * load(group, axis * WIDE) * (0.5 if a else 0.25)
+        store(channel, dim * WIDE, total)
 
 
 @inline
 def _pull_group(group: Any, d_group: Any, pulls: Any, m: int, dim: int) -> None:
     """Turn the derivatives in a group's channels into those in its points and their fields."""
-    size = (dim + 1) * _WIDE
+    size = (dim + 1) * WIDE
     for axis in range(dim):
-        step = load(group, axis * _WIDE) * 0.5
-        total = (load(d_group, axis * _WIDE) + load(d_group, dim * _WIDE) * step) * -2.0
+        step = load(group, axis * WIDE) * 0.5
+        total = (load(d_group, axis * WIDE) + load(d_group, dim * WIDE) * step) * -2.0
         for a in range(1, m + 1):
-            d_constant = load(d_group, a * size + dim * _WIDE)
-            d_field = load(d_group, a * size + axis * _WIDE) + d_constant * step
-            store(pulls, (a * dim + axis) * _WIDE, d_field)
-            total -= d_constant * load(group, a * size + axis * _WIDE)
-        store(pulls, axis * _WIDE, total)
+            d_constant = load(d_group, a * size + dim * WIDE)
+            d_field = load(d_group, a * size + axis * WIDE) + d_constant * step
+            store(pulls, (a * dim + axis) * WIDE, d_field)
+            total -= d_constant * load(group, a * size + axis * WIDE)
+        store(pulls, axis * WIDE, total)
 
 
 @inline
@@ -202,27 +201,27 @@ def _visit(
     """Write anchor g's share of the Gram matrix, and of its neighbours' gradients."""
     (targets, points, fields, mixes), (rows, sources, counts) = inputs, block
     shares, pulls = parts
-    n_groups, size = -(-counts[g] // _WIDE), (m + 1) * (dim + 1) * _WIDE
+    n_groups, size = -(-counts[g] // WIDE), (m + 1) * (dim + 1) * WIDE
     anchor, columns = advance(address(targets), rows[g] * dim), (address(points), address(fields))
     for group in range(n_groups):
-        near = advance(address(sources), g * sources.shape[1] + group * _WIDE)
+        near = advance(address(sources), g * sources.shape[1] + group * WIDE)
         channels = advance(work[0], group * size)
-        _set_group(channels, anchor, columns, (near, counts[g] - group * _WIDE), m, dim)
+        _set_group(channels, anchor, columns, (near, counts[g] - group * WIDE), m, dim)
         for index in range(group * size, (group + 1) * size):
             work[1][index] = 0.0
     mix = advance(address(mixes), sources[g, 0] * len(mixes) // len(points) * m * m)
     share, pull = advance(address(shares), g * m * m), pulls.shape[1] > 0
     _integrate(nodes, work, n_groups, m, dim, mix, pull, share)
     for group in range(n_groups if pull else 0):
-        there = advance(address(pulls), (g * pulls.shape[1] + group) * (m + 1) * dim * _WIDE)
+        there = advance(address(pulls), (g * pulls.shape[1] + group) * (m + 1) * dim * WIDE)
         _pull_group(advance(work[0], group * size), advance(work[1], group * size), there, m, dim)
 
 
-@jit(error_model="numpy", no_cfunc_wrapper=True)
+@kernel
 def _run(nodes: Any, inputs: Any, block: Any, parts: Any, begin: int, end: int) -> int:
     """Visit a block's anchors from `begin` to `end`."""
     _, m, dim = inputs[2].shape
-    size = -(-block[1].shape[1] // _WIDE) * (m + 1) * (dim + 1) * _WIDE
+    size = -(-block[1].shape[1] // WIDE) * (m + 1) * (dim + 1) * WIDE
     memory = np.empty(3 * size + 2 * m + LANES)
     start = advance(address(memory), -(np.int64(memory.ctypes.data) // 8) % LANES)
     rates = advance(start, 3 * size)
@@ -247,12 +246,12 @@ def _collect(
         for a in range(gram.shape[1]):
             for b in range(gram.shape[1]):
                 gram[sources[g, 0] // n_points, a, b] += shares[g, a, b]
-        for group in range(min(n_groups, -(-counts[g] // _WIDE))):
-            part = advance(address(pulls), (g * n_groups + group) * size * _WIDE)
-            near = advance(address(sources), g * sources.shape[1] + group * _WIDE)
-            for lane in range(min(_WIDE, counts[g] - group * _WIDE)):
+        for group in range(min(n_groups, -(-counts[g] // WIDE))):
+            part = advance(address(pulls), (g * n_groups + group) * size * WIDE)
+            near = advance(address(sources), g * sources.shape[1] + group * WIDE)
+            for lane in range(min(WIDE, counts[g] - group * WIDE)):
                 total = advance(totals, near[lane] * size)
                 for index in range(size):
-                    total[index] += part[index * _WIDE + lane]
+                    total[index] += part[index * WIDE + lane]
             for axis in range(dim if moving else 0):  # Moving all points alike changes nothing.
-                totals[rows[g] * size + axis] -= _total(load(part, axis * _WIDE))
+                totals[rows[g] * size + axis] -= _total(load(part, axis * WIDE))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.ops import _blocks, _slicing_numba, dispatch, threads
+from pointcloud_manifold.ops._simd import WIDE
 
 #: On more points, the sorting network outgrows the caches.
 _MAX_NETWORK = 2**15
@@ -45,7 +46,7 @@ def block_size(clouds: Tensor) -> int:
 def fewest_directions(clouds: Tensor) -> int:
     """Return the number of directions below which sorting `clouds` takes no less time."""
     in_lanes = dispatch.uses_numba(clouds) and clouds.shape[1] <= _MAX_NETWORK
-    return _slicing_numba.WIDTH if in_lanes else 1
+    return WIDE if in_lanes else 1
 
 
 def _sort_rows(values: Tensor) -> Tensor:
@@ -69,8 +70,8 @@ def _sort(clouds: Tensor, directions: Tensor, ordered: bool) -> tuple[Tensor, Te
     n_clouds, n_points, dim = clouds.shape
     out = clouds.new_empty((n_clouds, n_points, len(directions)))
     order = clouds.new_empty(out.shape if ordered else (0, 0, 0), dtype=torch.int32)
-    padded = torch.nn.functional.pad(directions, (0, 0, 0, -len(directions) % _slicing_numba.WIDTH))
-    tiles = padded.reshape(-1, _slicing_numba.WIDTH, dim).mT
+    padded = torch.nn.functional.pad(directions, (0, 0, 0, -len(directions) % WIDE))
+    tiles = padded.reshape(-1, WIDE, dim).mT
     inputs = [x.detach().contiguous().numpy() for x in (clouds, tiles)]
     outputs = out.numpy(), order.numpy()
 

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pointcloud_manifold.ops._jit import inline, kernel
 from pointcloud_manifold.ops._simd import (
     LANES,
+    WIDE,
     address,
     advance,
     full,
@@ -22,15 +24,13 @@ from pointcloud_manifold.ops._simd import (
     store,
     sums,
 )
-from pointcloud_manifold.ops._simd_math import inline, sqrt
+from pointcloud_manifold.ops._simd_math import sqrt
 from pointcloud_manifold.ops.lattice._grid import FLOOR, PHASE, TILE
 from pointcloud_manifold.ops.lattice._stencil import (
     CUBE_SIZE,
     WEIGHTS_SIZE,
-    WIDE,
     at,
     gather_point,
-    kernel,
     pair,
     set_weights,
     spread_point,

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointcloud_manifold.ops._jit import jit
+from pointcloud_manifold.ops._jit import inline
 from pointcloud_manifold.ops._simd import (
-    LANES,
+    WIDE,
     advance,
     full,
     join,
@@ -25,10 +25,8 @@ from pointcloud_manifold.ops._simd import (
     stack,
     store,
 )
-from pointcloud_manifold.ops._simd_math import inline
 from pointcloud_manifold.ops.lattice._grid import TILE, Grid
 
-WIDE = 2 * LANES
 MAX_ORDER = 6
 #: The longest stretch of whole tiles that a window may overlap, in nodes.
 MAX_STRETCH = 128
@@ -43,8 +41,6 @@ _LINE_SIZE = _DEGREES * WIDE
 _SQUARE_SIZE = _DEGREES * _LINE_SIZE
 CUBE_SIZE = _DEGREES * _SQUARE_SIZE
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(14))
-
-kernel = jit(error_model="numpy", no_cfunc_wrapper=True)
 
 
 @functools.lru_cache(maxsize=64)

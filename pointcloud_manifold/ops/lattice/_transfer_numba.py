@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops._jit import kernel
 from pointcloud_manifold.ops._simd import LANES, address, advance, load, stack, store, sums
 from pointcloud_manifold.ops.lattice._grid import TILE, Tiles
 from pointcloud_manifold.ops.lattice._stencil import (
@@ -17,7 +18,6 @@ from pointcloud_manifold.ops.lattice._stencil import (
     WEIGHTS_SIZE,
     at,
     gather_point,
-    kernel,
     pair,
     set_weights,
     spread_point,

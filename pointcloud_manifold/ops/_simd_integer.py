@@ -1,26 +1,12 @@
-"""SIMD operations for the networks' kernels, on the vectors of `_simd`."""
+"""Vectors of integers and masks of bits, to go with the vectors of `_simd`."""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, overload
+from numba.extending import intrinsic
 
-from pointcloud_manifold.ops._simd import LANES, Vector, _shuffle, load, load_narrow
-
-#: Bytes in the vector of `load_line`: two of AVX2's registers, in either precision.
-LINE = 8 * LANES
-
-
-def load_line(pointer: Any, index: Any) -> Any:
-    """Return the `LINE` bytes at ``pointer[index:]`` as a vector. Only kernels can call this."""
-    raise NotImplementedError
-
-
-@overload(load_line, jit_options={"forceinline": True})
-def _load_line(pointer, index):  # type: ignore[no-untyped-def]  # Numba compares the annotations
-    loader = load if pointer.dtype.bitwidth == 32 else load_narrow
-    return lambda pointer, index: loader(pointer, index)
+from pointcloud_manifold.ops._simd import Vector, shuffle
 
 
 @intrinsic
@@ -110,7 +96,7 @@ def add_pair_products(_: Any, total: Any, left: Any, right: Any) -> Any:
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
         short, long = (ir.VectorType(ir.IntType(bits), 2 * total.width) for bits in (16, 32))
         products = builder.mul(*(builder.sext(builder.bitcast(x, short), long) for x in args[1:]))
-        even, odd = (_shuffle(builder, products, products, range(i, long.count, 2)) for i in (0, 1))
+        even, odd = (shuffle(builder, products, products, range(i, long.count, 2)) for i in (0, 1))
         return builder.add(args[0], builder.add(even, odd))
 
     return total(total, total, total), build
