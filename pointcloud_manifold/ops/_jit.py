@@ -25,7 +25,10 @@ _IMPORT = re.compile(rb"^from (pointcloud_manifold\.ops\.[\w.]+) import", re.MUL
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Return ``numba.njit(**options)`` for kernels that release the GIL and are kept on disk."""
+    """Return ``numba.njit(**options)`` for kernels that release the GIL and are kept on disk.
+
+    One that Python calls must not return a tuple of arrays: Ctrl-C would become a SystemError.
+    """
 
     def decorate(function: Callable[..., Any]) -> Any:
         compiled = numba.njit(nogil=True, **options)(function)

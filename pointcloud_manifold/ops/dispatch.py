@@ -84,7 +84,7 @@ def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
         return (torch.compiler.disable(function) if loaded else function)(*args, **kwargs)
 
     # The compiler counts recompilations by code object, and warns after a few.
-    run.__code__ = run.__code__.replace(co_name=function.__name__)
+    run.__code__ = run.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
     return run
 
 

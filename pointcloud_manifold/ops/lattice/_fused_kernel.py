@@ -279,8 +279,7 @@ def run_jobs(
 
     A job has ``2 n`` steps: n that spread its points, then n that gather them. Those from i up to
     j are taken, for ``stage = (i, j, n)``. If n is above one, the field is `kept` between calls,
-    and a call in which that is empty only returns its size. (Ctrl-C in a kernel that returns an
-    array would surface as a SystemError.)
+    and a call in which that is empty only returns its size.
     """
     owners, bounds, sources, entries, lows, highs = jobs
     done, gram, powers, d_cloud, d_vectors = outputs
