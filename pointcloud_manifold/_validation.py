@@ -51,12 +51,17 @@ def as_tensor(value: Any, name: str) -> Tensor:
     value = as_real(value, name)
     if value.is_meta:
         raise ValueError(f"{name} must hold numbers, got a tensor on the meta device")
-    # A sum is far cheaper than isfinite, and finite whenever no closer look is needed.
-    if not math.isfinite(value.detach().sum()) and not value.isfinite().all():
+    if not all_finite(value):
         index = tuple((~value.isfinite()).nonzero()[0].tolist())
         kind = "NaN" if value[index].isnan() else "infinity"
         raise ValueError(f"{name} must be finite, got {kind} at index {index}")
     return value
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """Whether `tensor` holds neither NaN nor infinity."""
+    # A sum is far cheaper than isfinite, and finite whenever no closer look is needed.
+    return math.isfinite(tensor.detach().sum()) or bool(tensor.isfinite().all())
 
 
 def as_cloud(value: Any, name: str) -> Tensor:
@@ -120,10 +125,12 @@ def flatten_batches(**named: tuple[Tensor, int]) -> tuple[tuple[int, ...], list[
     return batch, flat
 
 
-def check_count(value: Any, name: str, minimum: int = 1) -> int:
-    """Return `value` as a Python int of at least `minimum`."""
+def check_count(value: Any, name: str, minimum: int = 1, maximum: float = math.inf) -> int:
+    """Return `value` as a Python int from `minimum` to `maximum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
+    if int(value) > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, got {int(value):,}")
     return int(value)
 
 

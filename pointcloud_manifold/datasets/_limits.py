@@ -12,9 +12,7 @@ MAX_BYTES = 2**34
 
 def check_n_points(n_points: int, minimum: int = 1) -> int:
     """Return `n_points` as an int from `minimum` to :data:`MAX_POINTS`."""
-    if check_count(n_points, "n_points", minimum) > MAX_POINTS:
-        raise ValueError(f"n_points must be at most {MAX_POINTS:,}, got {n_points:,}")
-    return int(n_points)
+    return check_count(n_points, "n_points", minimum, MAX_POINTS)
 
 
 def check_size(n_bytes: int, what: str) -> None:

@@ -45,9 +45,7 @@ def slicing_directions(n_projections: int, dim: int, random_state: RandomState =
     >>> directions.square().mean(0).round(decimals=6).tolist()
     [0.333333, 0.333333, 0.333333]
     """
-    count, dim = check_projections(n_projections), check_count(dim, "dim")
-    if dim > MAX_AMBIENT_DIM:
-        raise ValueError(f"dim must be at most {MAX_AMBIENT_DIM}, got {dim}")
+    count, dim = check_projections(n_projections), check_count(dim, "dim", maximum=MAX_AMBIENT_DIM)
     rng = as_generator(random_state)
     if dim == 2:
         angles = np.pi * (np.arange(count) / count + 2 * rng.random())
@@ -59,9 +57,7 @@ def slicing_directions(n_projections: int, dim: int, random_state: RandomState =
 
 def check_projections(n_projections: int) -> int:
     """Return `n_projections` as an int within its limit."""
-    if check_count(n_projections, "n_projections") > MAX_PROJECTIONS:
-        raise ValueError(f"n_projections must be at most {MAX_PROJECTIONS:,}, got {n_projections}")
-    return int(n_projections)
+    return check_count(n_projections, "n_projections", maximum=MAX_PROJECTIONS)
 
 
 def directions_for(

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pointcloud_manifold.distances._chamfer import chamfer
-from pointcloud_manifold.distances._common import as_pairs
+from pointcloud_manifold.distances._common import as_pairs, root
 from pointcloud_manifold.fisher._lattice_rule import DEFAULT_RTOL, check_rtol, grid_for
 from pointcloud_manifold.fisher._nodes import NodeRule, sampled_rule
 from pointcloud_manifold.fisher._placement import make_frame, place
@@ -82,9 +82,7 @@ def hellinger(
     with dispatch.no_autocast():
         parts = place(both, frame).split(max(1, _POINTS_AT_ONCE // n_points))
         squared = torch.cat([integrate(part) for part in parts])
-    zero = squared == 0  # Where the root has no derivative.
-    distances = squared.clamp(max=1).masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
-    return distances.to(a.dtype).reshape(batch)
+    return root(squared.clamp(max=1)).to(a.dtype).reshape(batch)
 
 
 # Below, `both` (B, n + m, D) holds the two clouds of each pair, at unit bandwidth.

@@ -1,11 +1,10 @@
 """The Fisher metric of point clouds, as functions of tensors."""
 
-import math
 from typing import Any
 
 from torch import Tensor
 
-from pointcloud_manifold._validation import as_cloud, as_shaped, flatten_batches
+from pointcloud_manifold._validation import all_finite, as_cloud, as_shaped, flatten_batches
 from pointcloud_manifold.fisher._form import DEFAULT_RTOL, FisherForm, check_matrix_size
 from pointcloud_manifold.ops.transforms import opaque
 
@@ -252,7 +251,7 @@ def _prepare(
 
 
 def _finite(result: Tensor, form: FisherForm) -> Tensor:
-    if not math.isfinite(result.detach().sum()) and not result.isfinite().all():
+    if not all_finite(result):
         raise ValueError(
             f"bandwidth is too small for the velocities: at {form.sigma:.3g} the metric overflows "
             f"{result.dtype}; expected a larger bandwidth, or other units"

@@ -107,12 +107,12 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         bandwidth, n_points = header["bandwidth"], header["n_points"]
         return model._adopt(blueprint, encoder, decoder, units, bandwidth, n_points, arrays)
 
-    def _as_in_fit(self, clouds: Tensor | ArrayLike, name: str = "clouds") -> Tensor:
+    def _as_in_fit(self, clouds: Tensor | ArrayLike) -> Tensor:
         check_is_fitted(self)
-        data = as_cloud(clouds, name)
+        data = as_cloud(clouds, "clouds")
         if data.shape[-1] != self.ambient_dim_:
             raise ValueError(
-                f"{name} must have shape (..., n_points, {self.ambient_dim_}) as in fit, "
+                f"clouds must have shape (..., n_points, {self.ambient_dim_}) as in fit, "
                 f"got {tuple(data.shape)}"
             )
         return data

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pointcloud_manifold._validation import all_finite
 from pointcloud_manifold.learning._labelled import check_spread
 from pointcloud_manifold.nn import MLPDecoder
 
@@ -20,7 +21,7 @@ _POINTS_PER_CHUNK, _CLOUDS_PER_CHUNK = 2**15, 64
 
 def check_output(output: Tensor, name: str) -> Tensor:
     """Return a network's `output` for the finite input `name`, unless that made it overflow."""
-    if not output.sum().isfinite() and not output.isfinite().all():
+    if not all_finite(output):
         raise ValueError(
             f"{name} made the network's output NaN or infinite: expected {name} of about the size "
             "of those in fit"

@@ -57,8 +57,7 @@ class Augmentation(nn.Module):
         self.up_axis = check_count(up_axis, "up_axis", minimum=0)
         if self.up_axis > 2:
             raise ValueError(f"up_axis must be 0, 1 or 2, got {up_axis!r}")
-        check_flag(rotate, "rotate")
-        self.rotate = bool(rotate)
+        self.rotate = check_flag(rotate, "rotate")
         if not isinstance(scale, Sequence) or len(scale) != 2:
             raise ValueError(f"scale must be a pair (smallest, largest), got {scale!r}")
         self.scale = tuple(check_positive(factor, "each of scale") for factor in scale)

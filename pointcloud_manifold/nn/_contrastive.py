@@ -88,9 +88,7 @@ class ContrastiveLoss(nn.Module):
         self.metric = check_choice(metric, "metric", TEMPERATURES)
         temperature = TEMPERATURES[metric] if temperature is None else temperature
         self.temperature = check_positive(temperature, "temperature")
-        self.ground_dim = check_count(ground_dim, "ground_dim")
-        if self.ground_dim > MAX_AMBIENT_DIM:
-            raise ValueError(f"ground_dim must be at most {MAX_AMBIENT_DIM}, got {ground_dim}")
+        self.ground_dim = check_count(ground_dim, "ground_dim", maximum=MAX_AMBIENT_DIM)
         self.n_projections = check_projections(n_projections)
         self.synchronize = bool(synchronize)
         self._rng = as_generator(random_state)

@@ -131,9 +131,9 @@ class IsometricRegularizer(nn.Module):
             raise ValueError("form='relaxed' is a ratio, so it needs scale_free=True")
         if n_samples is not None and mixup is None:
             raise ValueError("n_samples needs mixup: without it, the samples are the codes")
-        self.n_samples = None if n_samples is None else check_count(n_samples, "n_samples", 2)
-        if (self.n_samples or 0) > _MAX_SAMPLES:
-            raise ValueError(f"n_samples must be at most {_MAX_SAMPLES:,}, got {n_samples}")
+        if n_samples is not None:
+            n_samples = check_count(n_samples, "n_samples", 2, _MAX_SAMPLES)
+        self.n_samples = n_samples
         self.scale_free, self.mixup = check_flag(scale_free, "scale_free"), mixup
         self.synchronize = check_flag(synchronize, "synchronize")
         self.distortion: Tensor | None = None

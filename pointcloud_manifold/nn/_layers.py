@@ -64,9 +64,7 @@ def _like_weights(value: Tensor, name: str, network: nn.Module) -> Tensor:
 
 def check_grid_size(n_points: int) -> int:
     """Return `n_points`, if a decoder's grid of so many would fit in memory."""
-    if (count := check_count(n_points, "n_points")) > _MAX_GRID:
-        raise ValueError(f"n_points must be at most {_MAX_GRID:,}, got {count:,}")
-    return count
+    return check_count(n_points, "n_points", maximum=_MAX_GRID)
 
 
 def check_size(*sizes: int) -> None:

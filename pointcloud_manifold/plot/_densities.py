@@ -159,9 +159,7 @@ class _Grid:
         sides = high - low + 2 * margin
         if resolution is None:
             resolution = int(np.clip(3 * sides.max() / self.narrowest, 160, 800))
-        if check_count(resolution, "resolution") > MAX_RESOLUTION:
-            raise ValueError(f"resolution must be at most {MAX_RESOLUTION:,}, got {resolution}")
-        pixel = sides.max() / resolution
+        pixel = sides.max() / check_count(resolution, "resolution", maximum=MAX_RESOLUTION)
         counts = np.ceil(sides / pixel - 1e-6).clip(min=1)
         corner = (low + high - counts * pixel) / 2
         self.extent = np.c_[corner, corner + counts * pixel].ravel().tolist()
