@@ -66,7 +66,7 @@ def pairwise_sliced_wasserstein(
     [[0.0, 1.0, 3.0], [1.0, 0.0, 2.0], [3.0, 2.0, 0.0]]
     """
     alone = b is None
-    a, b = _as_lists(a, a if b is None else b)
+    a, b = _as_lists(a, b)
     directions = directions_for(a, n_projections, directions, random_state)
     size = a.shape[1] if a.shape[1] == b.shape[1] else a.shape[1] + b.shape[1]
     fewest = max(map(fewest_directions, (a, b)))
@@ -135,8 +135,9 @@ def _by_products(a: Tensor, b: Tensor | None, directions: Tensor) -> tuple[Tenso
     return (root(squares / (quantiles.total * len(directions))) * unit * 2).to(a.dtype), close
 
 
-def _as_lists(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> tuple[Tensor, Tensor]:
-    a, b = as_cloud(a, "a"), as_cloud(b, "b")
+def _as_lists(a: Tensor | ArrayLike, b: Tensor | ArrayLike | None) -> tuple[Tensor, Tensor]:
+    a = as_cloud(a, "a")
+    b = a if b is None else as_cloud(b, "b")
     if a.ndim != 3 or b.ndim != 3 or a.shape[2] != b.shape[2] or a.device != b.device:
         raise ValueError(
             "a and b must have shapes (N, n, D) and (M, m, D) on one device, got "

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointcloud_manifold._validation import as_cloud, as_tensor, check_choice, flatten_batches
+from pointcloud_manifold._validation import (
+    all_finite,
+    as_cloud,
+    as_tensor,
+    check_choice,
+    flatten_batches,
+)
 from pointcloud_manifold.fisher._bandwidth import whitening
 from pointcloud_manifold.fisher._kernels import (
     COMPACT,
@@ -138,7 +144,7 @@ def _log_density(x: Any, cloud: Any, bandwidth: Any, kernel: str) -> tuple[Tenso
     centre = cloud.detach().median(dim=1, keepdim=True).values.to(change.dtype)
     with dispatch.no_autocast():
         x, cloud = (x - centre) @ change, (cloud - centre) @ change
-    if not (x.isfinite().all() and cloud.isfinite().all()):
+    if not (all_finite(x) and all_finite(cloud)):
         raise ValueError(f"bandwidth is too small: x and cloud overflow in units of {bandwidth}")
     log_scale = change.diagonal().log().sum() - math.log(n_points) - log_mass(kernel, dim)
     return (_log_sums(x, cloud, kernel, dtype) + log_scale).view((*batch, x.shape[1])), dtype

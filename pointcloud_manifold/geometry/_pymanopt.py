@@ -9,7 +9,13 @@ import torch
 from pymanopt.manifolds.manifold import Manifold
 from torch import Tensor
 
-from pointcloud_manifold._validation import RandomState, as_generator, as_real, as_shaped
+from pointcloud_manifold._validation import (
+    RandomState,
+    all_finite,
+    as_generator,
+    as_real,
+    as_shaped,
+)
 from pointcloud_manifold.fisher._clouds import CloudMetric
 from pointcloud_manifold.fisher._pullback import Pullback
 from pointcloud_manifold.geometry._backend import with_autograd
@@ -158,7 +164,7 @@ class PymanoptManifold(Manifold):
             return self._array(points)
         (step,) = self._rows(tangent_vector=tangent_vector)
         for _ in range(_MAX_HALVINGS):
-            if isinstance(core, CloudMetric) or core.decoder(points + step).isfinite().all():
+            if isinstance(core, CloudMetric) or all_finite(core.decoder(points + step)):
                 return self._array(points + step)
             step = step / 2
         return self._array(points)

@@ -23,7 +23,6 @@ def matched_gaps(a: Tensor, b: Tensor, to_b: Tensor, to_a: Tensor) -> list[Tenso
     ]
 
 
-@dispatch.uncompiled
 def mean_squares(a: Tensor, b: Tensor, to_b: Tensor, to_a: Tensor) -> Tensor:
     """Return the sum ``(B,)`` of the mean squared lengths of both `matched_gaps`.
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._validation import all_finite
 from pointcloud_manifold.solvers._protocol import InnerProduct
 
 #: The graph of a higher derivative holds this many times the memory of a value.
@@ -23,7 +24,7 @@ def _differentiating(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
                 leaves = (row.detach().requires_grad_() for row in rows)
                 parts.append(function(metric, *leaves).detach())
         result = torch.cat(parts)
-        if not result.isfinite().all():
+        if not all_finite(result):
             raise ValueError(
                 "the metric's derivatives are NaN or infinite at base_point: expected vectors "
                 "whose products do not overflow, and a decoder that is smooth there"
