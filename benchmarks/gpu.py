@@ -18,7 +18,7 @@ from regularizer import fcnet_overhead
 from textbook import dense_chamfer
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.ops.dispatch import use_triton
+from pointcloud_manifold.ops.runtime.dispatch import use_triton
 
 
 def checks_pass():

@@ -10,7 +10,7 @@ from .geometry import LatentSpace as LatentSpace
 from .geometry import PointCloudStatisticalManifold as PointCloudStatisticalManifold
 from .geometry import PulledBackLatentMetric as PulledBackLatentMetric
 from .geometry import to_pymanopt as to_pymanopt
-from .ops.dispatch import use_triton as use_triton
+from .ops.runtime.dispatch import use_triton as use_triton
 from .solvers import ConvergenceError as ConvergenceError
 
 __version__: str

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops.runtime import dispatch
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from pointcloud_manifold._validation import (
 )
 from pointcloud_manifold.datasets._formats._polygons import check_corners
 from pointcloud_manifold.datasets._limits import check_n_points
-from pointcloud_manifold.ops.sampling import CANDIDATES_PER_POINT, eliminate_samples
+from pointcloud_manifold.ops.neighbors.sampling import CANDIDATES_PER_POINT, eliminate_samples
 
 #: Samples that are drawn at a time.
 _SAMPLES_AT_ONCE = 2**21

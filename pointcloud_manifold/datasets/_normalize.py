@@ -8,7 +8,7 @@ import torch
 from scipy.spatial.distance import pdist
 
 from pointcloud_manifold._validation import as_cloud, check_choice
-from pointcloud_manifold.ops.nearest import nearest_indices
+from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
 
 METHODS = ("sphere", "diameter")
 _VALUES_AT_ONCE = 2**15

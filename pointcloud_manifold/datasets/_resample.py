@@ -10,9 +10,9 @@ from scipy.spatial import KDTree
 
 from pointcloud_manifold._validation import RandomState, as_cloud, as_generator, check_flag
 from pointcloud_manifold.datasets._limits import check_n_points, check_result
-from pointcloud_manifold.ops.midpoints import midpoints
-from pointcloud_manifold.ops.nearest import nearest_indices
-from pointcloud_manifold.ops.sampling import farthest_points
+from pointcloud_manifold.ops.neighbors.midpoints import midpoints
+from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
+from pointcloud_manifold.ops.neighbors.sampling import farthest_points
 
 #: Neighbours are found again once the widest gap has shrunk to this share.
 _SHRINKAGE = 0.7

@@ -14,8 +14,8 @@ from pointcloud_manifold._validation import (
 from pointcloud_manifold.datasets import _surfaces
 from pointcloud_manifold.datasets._limits import check_n_points, check_result
 from pointcloud_manifold.datasets._normalize import diameter
-from pointcloud_manifold.ops import threads
-from pointcloud_manifold.ops.sampling import CANDIDATES_PER_POINT, eliminate_samples
+from pointcloud_manifold.ops.neighbors.sampling import CANDIDATES_PER_POINT, eliminate_samples
+from pointcloud_manifold.ops.runtime import threads
 
 #: The names of the shape classes, which the labels of :func:`make_shapes` index by default.
 SHAPE_CLASSES = ("cylinder", "cone", "elliptic_cone", "ellipsoid", "box")

@@ -4,9 +4,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pointcloud_manifold.distances._common import as_pairs
-from pointcloud_manifold.ops.gaps import mean_squares
-from pointcloud_manifold.ops.nearest import nearest_both_ways
-from pointcloud_manifold.ops.transforms import opaque
+from pointcloud_manifold.ops.neighbors.gaps import mean_squares
+from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways
+from pointcloud_manifold.ops.runtime.transforms import opaque
 
 
 @opaque

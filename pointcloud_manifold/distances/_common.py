@@ -5,9 +5,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pointcloud_manifold._validation import as_cloud, check_positive, flatten_batches
-from pointcloud_manifold.ops.gaps import matched_gaps
-from pointcloud_manifold.ops.nearest import nearest_both_ways
-from pointcloud_manifold.ops.scaling import magnitude
+from pointcloud_manifold.ops.neighbors.gaps import matched_gaps
+from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways
+from pointcloud_manifold.ops.runtime.scaling import magnitude
 
 
 def as_pairs(

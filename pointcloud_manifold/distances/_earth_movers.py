@@ -6,9 +6,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pointcloud_manifold.distances._common import as_pairs, check_power, power_sum
-from pointcloud_manifold.ops.assignment import MAX_POINTS, assign
-from pointcloud_manifold.ops.transforms import opaque
-from pointcloud_manifold.ops.transport import transport
+from pointcloud_manifold.ops.runtime.transforms import opaque
+from pointcloud_manifold.ops.transport.assignment import MAX_POINTS, assign
+from pointcloud_manifold.ops.transport.exact import transport
 
 #: Beyond this power, the costs of near pairs vanish beside those of far ones.
 _MAX_POWER = 8

@@ -11,7 +11,7 @@ from pointcloud_manifold.distances._common import (
     nearest_gaps,
     power_sum,
 )
-from pointcloud_manifold.ops.transforms import opaque
+from pointcloud_manifold.ops.runtime.transforms import opaque
 
 
 @opaque

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from pointcloud_manifold.distances._chamfer import chamfer
 from pointcloud_manifold.distances._common import as_pairs, root
-from pointcloud_manifold.fisher._lattice_rule import DEFAULT_RTOL, check_rtol, grid_for
-from pointcloud_manifold.fisher._nodes import NodeRule, sampled_rule
-from pointcloud_manifold.fisher._placement import make_frame, place
-from pointcloud_manifold.ops import dispatch, lattice
-from pointcloud_manifold.ops.transforms import opaque
+from pointcloud_manifold.fisher.placement import make_frame, place
+from pointcloud_manifold.fisher.quadrature.lattice_rule import DEFAULT_RTOL, check_rtol, grid_for
+from pointcloud_manifold.fisher.quadrature.node_rules import NodeRule, sampled_rule
+from pointcloud_manifold.ops import lattice
+from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.transforms import opaque
 
 #: Points that are spread at once, which bounds the memory of a batch without gradient.
 _POINTS_AT_ONCE = 2**13

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from pointcloud_manifold._validation import RandomState, as_cloud
 from pointcloud_manifold.distances._common import root
-from pointcloud_manifold.distances._directions import directions_for
 from pointcloud_manifold.distances._quantiles import (
     MAX_RESULT_SIZE,
     Quantiles,
@@ -16,10 +15,11 @@ from pointcloud_manifold.distances._quantiles import (
     halved_from,
     paired,
 )
-from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops.scaling import magnitude
-from pointcloud_manifold.ops.slicing import fewest_directions
-from pointcloud_manifold.ops.transforms import opaque
+from pointcloud_manifold.distances.directions import directions_for
+from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.scaling import magnitude
+from pointcloud_manifold.ops.runtime.transforms import opaque
+from pointcloud_manifold.ops.transport.slicing import fewest_directions
 
 #: The clouds along a tile's side, and the projections of them that are held at once: as a rule,
 #: and at most.

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.distances._common import root
-from pointcloud_manifold.ops.scaling import magnitude
-from pointcloud_manifold.ops.slicing import block_size, sorted_projections
+from pointcloud_manifold.ops.runtime.scaling import magnitude
+from pointcloud_manifold.ops.transport.slicing import block_size, sorted_projections
 
 #: The most numbers in a matrix of distances, or among sorted projections that are kept.
 MAX_RESULT_SIZE = 2**31

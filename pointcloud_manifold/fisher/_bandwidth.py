@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._validation import as_tensor, check_positive
-from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops.runtime import dispatch
 
 #: Asymmetry of a bandwidth matrix, relative to its diagonal, that passes for float32 rounding.
 _SYMMETRY_TOLERANCE = 1e-5

@@ -23,10 +23,10 @@ from pointcloud_manifold.fisher._kernels import (
     log_sigmoid,
     sigmoid_reach,
 )
-from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops.nearest import nearest_indices
-from pointcloud_manifold.ops.pairs import Pairs, negligible_beyond
-from pointcloud_manifold.ops.transforms import opaque
+from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
+from pointcloud_manifold.ops.neighbors.pairs import Pairs, negligible_beyond
+from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.transforms import opaque
 
 
 @opaque

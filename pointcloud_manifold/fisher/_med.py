@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold._validation import as_cloud, check_positive
-from pointcloud_manifold.ops.dispatch import uncompiled
-from pointcloud_manifold.ops.transforms import opaque
+from pointcloud_manifold.ops.runtime.dispatch import uncompiled
+from pointcloud_manifold.ops.runtime.transforms import opaque
 
 #: Twins: up to this many points that are this many times closer to each other than to the rest.
 _MAX_COPIES, _COPY_RATIO = 32, 1e4

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from pointcloud_manifold._validation import all_finite, as_cloud, as_shaped, flatten_batches
-from pointcloud_manifold.fisher._form import DEFAULT_RTOL, FisherForm, check_matrix_size
-from pointcloud_manifold.ops.transforms import opaque
+from pointcloud_manifold.fisher.form import DEFAULT_RTOL, FisherForm, check_matrix_size
+from pointcloud_manifold.ops.runtime.transforms import opaque
 
 
 @opaque

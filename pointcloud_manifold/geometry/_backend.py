@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._validation import as_shaped, flatten_batches
-from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops.runtime import dispatch
 
 #: An array of the active backend.
 Array = Any

@@ -10,9 +10,9 @@ from scipy.spatial import KDTree
 
 from pointcloud_manifold._validation import as_cloud, as_real, check_cloud_shape, check_count
 from pointcloud_manifold.fisher import med_bandwidth
-from pointcloud_manifold.fisher._clouds import CloudMetric
-from pointcloud_manifold.fisher._form import FisherForm
-from pointcloud_manifold.fisher._lattice_rule import DEFAULT_RTOL
+from pointcloud_manifold.fisher.cloud_metric import CloudMetric
+from pointcloud_manifold.fisher.form import FisherForm
+from pointcloud_manifold.fisher.quadrature.lattice_rule import DEFAULT_RTOL
 from pointcloud_manifold.geometry._backend import Array, flatten, to_backend
 from pointcloud_manifold.geometry._curvature import CurvatureMixin
 from pointcloud_manifold.geometry._geodesics import GeodesicMetric

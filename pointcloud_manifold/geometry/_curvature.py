@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._validation import as_shaped, as_tensor
-from pointcloud_manifold.fisher._pullback import Pullback
+from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import Array, Batch, widen, with_autograd
 from pointcloud_manifold.geometry._metric import TensorMetric
-from pointcloud_manifold.solvers import _curvature
-from pointcloud_manifold.solvers._inverse import Inverse, accurate_inverse
-from pointcloud_manifold.solvers._protocol import InnerProduct
+from pointcloud_manifold.solvers import curvature as levi_civita
+from pointcloud_manifold.solvers.inverse import Inverse, accurate_inverse
+from pointcloud_manifold.solvers.protocol import InnerProduct
 
 #: The loosest quadratures that are differentiated or inverted. Tight ones are dear only in 3-D.
 _PLANAR_RTOL, _SOLID_RTOL = 1e-6, 1e-4
@@ -99,7 +99,7 @@ class CurvatureMixin(TensorMetric):
         self._check_tensor_size(base_point, 3)
         batch, (points,) = self._flatten(base_point=base_point)
         return batch.restore(
-            _curvature.metric_derivative(self._core.fixed(self._smooth_rtol), widen(points))
+            levi_civita.metric_derivative(self._core.fixed(self._smooth_rtol), widen(points))
         )
 
     @with_autograd
@@ -112,7 +112,7 @@ class CurvatureMixin(TensorMetric):
         """
         self._check_tensor_size(base_point, 3)
         batch, inverse, _ = self._invert(base_point, dense=True)
-        lowered = _curvature.lowered_christoffels(inverse.metric, inverse.points)
+        lowered = levi_civita.lowered_christoffels(inverse.metric, inverse.points)
         return batch.restore(torch.einsum("bkl,bijl->bkij", inverse.matrix(), lowered))
 
     @with_autograd
@@ -125,7 +125,7 @@ class CurvatureMixin(TensorMetric):
         shape = self._space.shape
         position, velocity = as_shaped(state, "state", (2, *shape)).unbind(-1 - len(shape))
         batch, inverse, (v,) = self._invert(position, state=velocity)
-        rates = torch.stack([v, -_curvature.connection(inverse, v, v)], 1)
+        rates = torch.stack([v, -levi_civita.connection(inverse, v, v)], 1)
         return batch.restore(rates, (2, *shape))
 
     @with_autograd
@@ -147,7 +147,7 @@ class CurvatureMixin(TensorMetric):
             tangent_vec_b=tangent_vec_b,
             tangent_vec_c=tangent_vec_c,
         )
-        lowered = _curvature.lowered_curvature(inverse, *vectors)
+        lowered = levi_civita.lowered_curvature(inverse, *vectors)
         return batch.restore(inverse(lowered), self._space.shape)
 
     def directional_curvature(
@@ -186,7 +186,7 @@ class CurvatureMixin(TensorMetric):
             torch.finfo(as_tensor(vector, "tangent_vec").dtype).eps
             for vector in (tangent_vec_a, tangent_vec_b)
         )
-        return batch.restore(_curvature.sectional_curvature(inverse, a, b, rounding))
+        return batch.restore(levi_civita.sectional_curvature(inverse, a, b, rounding))
 
     def covariant_riemann_tensor(self, base_point: Array = None) -> Array:
         r"""Return :math:`\langle R(e_k, e_l) e_j, e_i \rangle` at ``[..., i, j, k, l]``."""
@@ -211,7 +211,7 @@ class CurvatureMixin(TensorMetric):
         self._check_tensor_size(base_point, 4)
         batch, inverse, _ = self._invert(base_point, dense=True)
         cometrics = [inverse.matrix()] * equation.count(",")
-        covariant = _curvature.covariant_riemann(inverse)
+        covariant = levi_civita.covariant_riemann(inverse)
         return batch.restore(torch.einsum(equation, covariant, *cometrics))
 
     def _invert(

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.fisher._clouds import CloudMetric
-from pointcloud_manifold.fisher._pullback import Pullback
+from pointcloud_manifold.fisher.cloud_metric import CloudMetric
+from pointcloud_manifold.fisher.pullback import Pullback
 
 
 @dataclass(frozen=True)

@@ -25,13 +25,13 @@ from pointcloud_manifold.solvers import (
     GeodesicSolver,
     SecantSolver,
     Status,
-    _ends,
 )
-from pointcloud_manifold.solvers._mean import frechet_mean
-from pointcloud_manifold.solvers._paths import even_times, interpolate
-from pointcloud_manifold.solvers._protocol import Metric
-from pointcloud_manifold.solvers._shooting import exponential, shoot
-from pointcloud_manifold.solvers._transport import transport
+from pointcloud_manifold.solvers.boundary_value import ends as at_ends
+from pointcloud_manifold.solvers.initial_value.shooting import exponential, shoot
+from pointcloud_manifold.solvers.initial_value.transport import transport
+from pointcloud_manifold.solvers.mean import frechet_mean
+from pointcloud_manifold.solvers.paths import even_times, interpolate
+from pointcloud_manifold.solvers.protocol import Metric
 
 #: Matrices of distances are solved for this many coordinates at once, whose paths are then dropped.
 _COORDINATES_AT_ONCE = 2**13
@@ -91,7 +91,7 @@ class GeodesicMetric(TensorMetric):
             return self.norm(self.log(point_b, point_a), point_a)
         batch, points = self._flatten(point_a=point_a, point_b=point_b)
         pairs, result = self._join(batch, *points)
-        return batch.restore(_ends.distance(pairs.metric, result, pairs.starts, pairs.ends))
+        return batch.restore(at_ends.distance(pairs.metric, result, pairs.starts, pairs.ends))
 
     def squared_dist(self, point_a: Array, point_b: Array) -> Array:
         """Return the square of :meth:`dist`."""
@@ -154,8 +154,8 @@ class GeodesicMetric(TensorMetric):
         (vectors, starts, goals), core = (widen(x.detach()) for x in given), self._core
         if direction is None:
             pairs, result = self._join(batch, starts, goals)
-            result = _ends.polish(core, result)
-            first, backwards = (_ends.velocity(core, result, end) for end in (0, 1))
+            result = at_ends.polish(core, result)
+            first, backwards = (at_ends.velocity(core, result, end) for end in (0, 1))
             vectors = vectors.gather(1, pairs.start_order)
             path = result.nodes, even_times(result.nodes), (first, -backwards)
             vectors = transport(core, vectors, *path, self.exp_rtol)
@@ -236,8 +236,8 @@ class _LogAdapter(LogSolver):
     def log(self, point: Array, base_point: Array) -> Array:
         batch, points = self._metric._flatten(base_point=base_point, point=point)
         pairs, result = self._metric._join(batch, *points)
-        result = _ends.polish(pairs.metric, result)
-        velocity = pairs.as_start(_ends.velocity(pairs.metric, result, 0))
+        result = at_ends.polish(pairs.metric, result)
+        velocity = pairs.as_start(at_ends.velocity(pairs.metric, result, 0))
         return batch.restore(without_derivative(velocity, points), self._metric._space.shape)
 
     @with_autograd

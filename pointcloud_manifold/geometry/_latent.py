@@ -5,9 +5,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from pointcloud_manifold._validation import check_choice, check_count
-from pointcloud_manifold.fisher._decoder import Decoder
-from pointcloud_manifold.fisher._form import EuclideanForm
-from pointcloud_manifold.fisher._pullback import Pullback
+from pointcloud_manifold.decoders.decoder import Decoder
+from pointcloud_manifold.fisher.form import EuclideanForm
+from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import Array, flatten
 from pointcloud_manifold.geometry._clouds import PointCloudStatisticalManifold
 from pointcloud_manifold.geometry._curvature import CurvatureMixin

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pointcloud_manifold._validation import check_positive
 from pointcloud_manifold.geometry._backend import Array, Batch, flatten, with_autograd
-from pointcloud_manifold.solvers._protocol import InnerProduct
+from pointcloud_manifold.solvers.protocol import InnerProduct
 
 
 class TensorMetric(RiemannianMetric):

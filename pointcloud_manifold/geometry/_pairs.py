@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pointcloud_manifold.geometry._backend import Batch, widen
 from pointcloud_manifold.solvers import ConvergenceError, GeodesicResult, GeodesicSolver
-from pointcloud_manifold.solvers._protocol import Metric
+from pointcloud_manifold.solvers.protocol import Metric
 
 
 @dataclass(frozen=True)

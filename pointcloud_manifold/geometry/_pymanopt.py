@@ -16,15 +16,15 @@ from pointcloud_manifold._validation import (
     as_real,
     as_shaped,
 )
-from pointcloud_manifold.fisher._clouds import CloudMetric
-from pointcloud_manifold.fisher._pullback import Pullback
+from pointcloud_manifold.fisher.cloud_metric import CloudMetric
+from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import with_autograd
 from pointcloud_manifold.geometry._curvature import precision_of
 from pointcloud_manifold.geometry._damped import Damped
 from pointcloud_manifold.geometry._metric import TensorMetric
 from pointcloud_manifold.geometry._space import OpenSpace
-from pointcloud_manifold.solvers._curvature import connection_transposed
-from pointcloud_manifold.solvers._inverse import FLOORS, Inverse
+from pointcloud_manifold.solvers.curvature import connection_transposed
+from pointcloud_manifold.solvers.inverse import FLOORS, Inverse
 
 #: A step out of a decoder's domain is halved up to this many times.
 _MAX_HALVINGS = 60

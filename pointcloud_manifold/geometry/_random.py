@@ -12,13 +12,14 @@ from pointcloud_manifold._validation import (
     check_count,
     check_positive,
 )
-from pointcloud_manifold.fisher._clouds import CloudMetric
-from pointcloud_manifold.fisher._pullback import Pullback
+from pointcloud_manifold.fisher.cloud_metric import CloudMetric
+from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import Array, flatten, widen, with_autograd
 from pointcloud_manifold.geometry._metric import TensorMetric
 from pointcloud_manifold.geometry._space import check_sample_size, sample_shape
-from pointcloud_manifold.solvers import ConvergenceError, _walk
-from pointcloud_manifold.solvers._gaussian import DampedGaussian
+from pointcloud_manifold.solvers import ConvergenceError
+from pointcloud_manifold.solvers import walk as walking
+from pointcloud_manifold.solvers.gaussian import DampedGaussian
 
 #: The least damping. On clouds it bounds the iterations; on codes it lies above float32's noise.
 _CLOUD_FLOOR, _LATENT_FLOOR = 1e-4, 1e-6
@@ -132,11 +133,11 @@ class RandomMixin(TensorMetric):
         core, shape = self._core, self._space.shape
         # A cloud's own quadrature adapts to the step; decoded steps can drown in rounding.
         measure = (
-            _walk.measure_segments if isinstance(core, CloudMetric) else _walk.measure_suitably
+            walking.measure_segments if isinstance(core, CloudMetric) else walking.measure_suitably
         )
         gaussian, points = _gaussian(core, step_size), widen(points)
         try:
-            walks = _walk.metric_walk(
+            walks = walking.metric_walk(
                 core, gaussian, measure, points, n_steps, step_size, generator
             )
         except ConvergenceError as error:
@@ -173,7 +174,7 @@ class RandomMixin(TensorMetric):
         check_sample_size((n_steps + 1, *points.shape), "n_steps")
         points = widen(points.detach())
         lengths = points.new_full((len(points), n_steps), step_size)
-        walks = _walk.euclidean_walk(points, lengths, generator)
+        walks = walking.euclidean_walk(points, lengths, generator)
         return batch.restore(walks, (n_steps + 1, *self._space.shape))
 
     def euclidean_walk_like(self, walk: Array, random_state: RandomState = None) -> Array:
@@ -200,7 +201,7 @@ class RandomMixin(TensorMetric):
         batch, (walks,) = flatten(shape, walk=walk)
         walks = widen(walks.detach()).unflatten(1, (shape[0], -1))
         lengths = walks.diff(dim=1).norm(dim=2)
-        walks = _walk.euclidean_walk(walks[:, 0], lengths, as_generator(random_state))
+        walks = walking.euclidean_walk(walks[:, 0], lengths, as_generator(random_state))
         return batch.restore(walks, shape)
 
 

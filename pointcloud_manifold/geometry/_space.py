@@ -16,7 +16,7 @@ from pointcloud_manifold._validation import (
     check_count,
     check_positive,
 )
-from pointcloud_manifold.fisher._form import MAX_MATRIX_ENTRIES
+from pointcloud_manifold.fisher.form import MAX_MATRIX_ENTRIES
 from pointcloud_manifold.geometry._backend import Array, flatten, to_backend
 
 

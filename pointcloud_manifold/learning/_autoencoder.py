@@ -21,7 +21,7 @@ from pointcloud_manifold.learning._reconstruction import LossSettings, Reconstru
 from pointcloud_manifold.learning._run import start_run
 from pointcloud_manifold.learning._tensor_file import Format
 from pointcloud_manifold.nn import Augmentation
-from pointcloud_manifold.ops.scaling import safe_unit
+from pointcloud_manifold.ops.runtime.scaling import safe_unit
 
 if TYPE_CHECKING:
     from pointcloud_manifold.geometry import LatentSpace

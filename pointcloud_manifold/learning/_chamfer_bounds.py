@@ -12,8 +12,8 @@ import math
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops.nearest import nearest_indices
+from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
+from pointcloud_manifold.ops.runtime import dispatch
 
 _NODES_PER_POINT = 12
 #: The references' fields and weights have at most about this many float32 entries each.

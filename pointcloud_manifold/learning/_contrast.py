@@ -23,8 +23,8 @@ from pointcloud_manifold.nn import (
     FoldingNetEncoder,
     SharedMLPEncoder,
 )
-from pointcloud_manifold.nn._layers import check_widths
-from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.nn.networks.layers import check_widths
+from pointcloud_manifold.ops.runtime import dispatch
 
 # Saved models are rebuilt from these names: what a name builds must never change.
 _ENCODERS: dict[str, Any] = {"mlp": SharedMLPEncoder, "foldingnet": FoldingNetEncoder}

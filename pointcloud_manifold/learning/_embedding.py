@@ -40,8 +40,8 @@ from pointcloud_manifold.learning._run import start_run
 from pointcloud_manifold.learning._tensor_file import Format
 from pointcloud_manifold.learning._units import check_output
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss
-from pointcloud_manifold.nn._contrastive import code_features
-from pointcloud_manifold.ops.pooling import winning_rows
+from pointcloud_manifold.nn.losses.contrastive import code_features
+from pointcloud_manifold.ops.layers.pooling import winning_rows
 
 if TYPE_CHECKING:
     from pointcloud_manifold.geometry import LatentSpace

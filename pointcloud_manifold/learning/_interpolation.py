@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pointcloud_manifold._validation import as_shaped, as_tensor, check_choice, flatten_batches
-from pointcloud_manifold.fisher._matching import match_rows
+from pointcloud_manifold.fisher.matching import match_rows
 from pointcloud_manifold.nn import ContrastiveLoss
 
 

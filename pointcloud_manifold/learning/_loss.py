@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops.gaps import matched_gaps
-from pointcloud_manifold.ops.nearest import nearest_both_ways
+from pointcloud_manifold.ops.neighbors.gaps import matched_gaps
+from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways
 
 
 def reconstruction_loss(decoded: Tensor, clouds: Tensor, evenness: float) -> Tensor:

@@ -11,7 +11,7 @@ from pointcloud_manifold._validation import as_cloud
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.learning._chamfer_bounds import ChamferBounds
 from pointcloud_manifold.learning._labelled import as_labels, positions
-from pointcloud_manifold.ops.scaling import safe_unit
+from pointcloud_manifold.ops.runtime.scaling import safe_unit
 
 _CLOUDS_AT_ONCE = 256
 #: The fewest and the most candidates whose distances are measured in one call.

@@ -11,7 +11,7 @@ from pointcloud_manifold._validation import check_choice, check_count
 from pointcloud_manifold.learning._objective import seeded_torch
 from pointcloud_manifold.learning._tensor_file import under
 from pointcloud_manifold.nn import ARCHITECTURES, MLPDecoder, PointNetEncoder, make_networks
-from pointcloud_manifold.nn._layers import check_widths
+from pointcloud_manifold.nn.networks.layers import check_widths
 
 DEFAULT_WIDTHS = (256, 512)
 

@@ -12,7 +12,7 @@ from pointcloud_manifold.learning._loss import reconstruction_loss
 from pointcloud_manifold.learning._objective import Objective, Step
 from pointcloud_manifold.learning._plan import check_augmentation
 from pointcloud_manifold.nn import IsometricRegularizer
-from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops.runtime import dispatch
 
 #: The evenness weights are gone after this share of the steps; kept on, they blur varied shapes.
 _EVENING_SHARE = 0.6

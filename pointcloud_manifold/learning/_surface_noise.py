@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from pointcloud_manifold._validation import as_cloud, check_count, flatten_batches
-from pointcloud_manifold.ops.graph import knn_graph
-from pointcloud_manifold.ops.scaling import safe_unit
+from pointcloud_manifold.ops.neighbors.graph import knn_graph
+from pointcloud_manifold.ops.runtime.scaling import safe_unit
 
 #: Neighbours that `surface_noise` gathers at once.
 _NEIGHBORS_AT_ONCE = 2**20

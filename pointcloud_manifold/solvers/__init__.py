@@ -1,9 +1,9 @@
 """Geodesic solvers, their results and their failures."""
 
-from pointcloud_manifold.solvers._geodesic import GeodesicSolver
-from pointcloud_manifold.solvers._result import ConvergenceError, GeodesicResult, Status
-from pointcloud_manifold.solvers._secant import SecantSolver
-from pointcloud_manifold.solvers._spline import SplineAdamSolver
+from pointcloud_manifold.solvers.boundary_value.geodesic import GeodesicSolver
+from pointcloud_manifold.solvers.boundary_value.secant import SecantSolver
+from pointcloud_manifold.solvers.boundary_value.spline import SplineAdamSolver
+from pointcloud_manifold.solvers.result import ConvergenceError, GeodesicResult, Status
 
 __all__ = [
     "ConvergenceError",

@@ -4,8 +4,8 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
 from pointcloud_manifold.datasets import SHAPE_CLASSES, _surfaces, make_shape, make_shapes
-from pointcloud_manifold.ops import threads
-from pointcloud_manifold.ops.sampling import eliminate_samples
+from pointcloud_manifold.ops.neighbors.sampling import eliminate_samples
+from pointcloud_manifold.ops.runtime import threads
 
 SIZES = {"width": 1.0, "depth": 2.0, "height": 0.7}
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pointcloud_manifold.distances import chamfer
-from pointcloud_manifold.ops import nearest
+from pointcloud_manifold.ops.neighbors import nearest
 
 
 def draw(*shape, seed=0):

@@ -13,8 +13,8 @@ from pointcloud_manifold.distances import (
     sliced_wasserstein,
     slicing_directions,
 )
-from pointcloud_manifold.ops import slicing
-from pointcloud_manifold.ops.slicing import sorted_projections
+from pointcloud_manifold.ops.transport import slicing
+from pointcloud_manifold.ops.transport.slicing import sorted_projections
 
 
 def normal(*shape, seed=0):

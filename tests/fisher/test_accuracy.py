@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.fisher._decoder import Decoder
-from pointcloud_manifold.fisher._form import FisherForm
-from pointcloud_manifold.fisher._pullback import Pullback
+from pointcloud_manifold.decoders.decoder import Decoder
+from pointcloud_manifold.fisher.form import FisherForm
+from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.ops import lattice
 from tests.reference import even_sphere, fisher_gram, make_cloud, make_fields, spacing_of
 

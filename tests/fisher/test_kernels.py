@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 from torch.autograd import gradcheck, gradgradcheck
 
 from pointcloud_manifold import fisher
-from pointcloud_manifold.fisher._form import FisherForm
+from pointcloud_manifold.fisher.form import FisherForm
 from tests.reference import make_cloud, make_fields, spacing_of
 
 PROFILES = {

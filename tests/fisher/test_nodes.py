@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from pointcloud_manifold.fisher._nodes import points_rule, sampled_rule
-from pointcloud_manifold.ops import pairs
+from pointcloud_manifold.fisher.quadrature.node_rules import points_rule, sampled_rule
+from pointcloud_manifold.ops.neighbors import pairs
 
 DIM = 4
 
@@ -146,7 +146,7 @@ def test_a_refused_rtol_names_the_tightest_allowed(dim, n):
 
 MEMORY_SCRIPT = """
 import re, numpy as np, torch
-from pointcloud_manifold.fisher._nodes import points_rule
+from pointcloud_manifold.fisher.quadrature.node_rules import points_rule
 rng = np.random.default_rng(0)
 cloud = torch.tensor(rng.uniform(0, 150, size=(1, 200_000, 3)))
 cloud[0, 0] = 1e9

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.solvers import _inverse
+from pointcloud_manifold.solvers import inverse
 from tests import surfaces
 from tests.reference import even_sphere
 from tests.surfaces import FoldedPlane, Sphere, Surface, WarpedSpace
@@ -24,7 +24,7 @@ def normal(*shape, seed=0):
 
 def factorize_up_to(dim, monkeypatch):
     """Let a small problem take the route of a large one."""
-    monkeypatch.setattr(_inverse, "MAX_FACTORIZED_DIM", dim)
+    monkeypatch.setattr(inverse, "MAX_FACTORIZED_DIM", dim)
     monkeypatch.setattr("pointcloud_manifold.geometry._curvature._QUICK_ENTRIES", 0)
 
 
@@ -206,7 +206,7 @@ def test_large_clouds_need_no_matrix(monkeypatch):
     cloud = even_sphere(512)
     metric = pcm.PointCloudStatisticalManifold.from_clouds(cloud).metric
     factorize_up_to(200, monkeypatch)
-    monkeypatch.delattr("pointcloud_manifold.fisher._form.FisherForm.matrix")
+    monkeypatch.delattr("pointcloud_manifold.fisher.form.FisherForm.matrix")
     v, push = np.asarray(metric.geodesic_equation(np.stack([cloud, normal(512, 3)])))
     before, after = (metric.squared_norm(v + t * push, cloud + t * v) for t in (-1e-4, 1e-4))
     slower, faster = (metric.squared_norm(v + t * push, cloud) for t in (-1e-4, 1e-4))
@@ -217,7 +217,7 @@ def test_large_clouds_need_no_matrix(monkeypatch):
 def test_curvature_of_a_large_cloud_is_that_of_its_moving_part(dense, monkeypatch):
     if not dense:
         factorize_up_to(200, monkeypatch)
-        monkeypatch.delattr("pointcloud_manifold.fisher._form.FisherForm.matrix")
+        monkeypatch.delattr("pointcloud_manifold.fisher.form.FisherForm.matrix")
     part, (cloud, a, b) = normal(3, 3, 2), np.zeros((3, 512, 2))
     cloud[:, 0], cloud[:, 1] = 20 + 1.5 * np.stack(np.divmod(np.arange(512), 23))
     cloud[:3], a[:3], b[:3] = part
@@ -258,7 +258,7 @@ def test_the_inverse_is_differentiable(factorized, monkeypatch):
     core = cloud_metric(normal(2, 2), 0.5)._core.fixed(1e-6)
     points, covectors = torch.from_numpy(normal(2, 1, 4)).unbind()
     assert torch.autograd.gradcheck(
-        lambda x, p: _inverse.Inverse(core, x, 1e-10)(p),
+        lambda x, p: inverse.Inverse(core, x, 1e-10)(p),
         (points.requires_grad_(), covectors.requires_grad_()),
         atol=1e-3,
     )

@@ -7,7 +7,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.solvers import _secant
+from pointcloud_manifold.solvers.boundary_value import secant
 from tests.surfaces import Sphere, latent_space
 
 Manifold = pcm.PointCloudStatisticalManifold
@@ -173,7 +173,7 @@ def test_units_beyond_the_solvers_range_are_refused(name, unit):
 
 
 def test_refining_stops_at_a_bound_on_memory(monkeypatch):
-    monkeypatch.setattr(_secant, "_MAX_COORDINATES", 1000)
+    monkeypatch.setattr(secant, "_MAX_COORDINATES", 1000)
     solver = pcm.solvers.SecantSolver(rtol=1e-7)
     metric = latent_space(Sphere(), pull_back="euclidean", solver=solver).metric
     with pytest.raises(pcm.ConvergenceError, match="max_segments") as caught:

@@ -5,7 +5,7 @@ import torch
 from pymanopt.optimizers import ConjugateGradient, SteepestDescent, TrustRegions
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.fisher._form import FisherForm
+from pointcloud_manifold.fisher.form import FisherForm
 from tests.reference import even_sphere, fisher_gram
 from tests.surfaces import Sphere, Surface, latent_space
 
@@ -138,7 +138,7 @@ def test_steps_stay_in_the_domain_of_the_decoder():
 
 
 def test_large_clouds_need_no_matrix(monkeypatch):
-    monkeypatch.delattr("pointcloud_manifold.fisher._form.FisherForm.matrix")
+    monkeypatch.delattr("pointcloud_manifold.fisher.form.FisherForm.matrix")
     cloud, (covector, v) = even_sphere(512), normal(2, 512, 3)
     manifold = pcm.to_pymanopt(pcm.PointCloudStatisticalManifold.from_clouds(cloud))
     gradient = manifold.euclidean_to_riemannian_gradient(cloud, covector)

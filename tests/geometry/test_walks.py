@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.fisher._clouds import CloudMetric
-from pointcloud_manifold.solvers import _gaussian
+from pointcloud_manifold.fisher.cloud_metric import CloudMetric
+from pointcloud_manifold.solvers import gaussian
 from tests.surfaces import FoldedPlane, Sphere, latent_space
 
 SCRIPT = str(pathlib.Path(__file__).parents[2] / "examples" / "random_walks.py")
@@ -299,7 +299,7 @@ def test_a_metric_that_vanishes_everywhere_is_reported():
 
 
 def test_an_unfinished_draw_is_reported(monkeypatch):
-    monkeypatch.setattr(_gaussian, "_MAX_ITERATIONS", 3)
+    monkeypatch.setattr(gaussian, "_MAX_ITERATIONS", 3)
     cloud = fibonacci_sphere(64)
     with pytest.raises(pcm.ConvergenceError, match="after 3 products") as error:
         space_of(cloud).metric.random_walk(cloud, random_state=0)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops.runtime import dispatch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pointcloud_manifold import distances, fisher
-from pointcloud_manifold.ops import nearest
+from pointcloud_manifold.ops.neighbors import nearest
 
 TOLERANCES = [(torch.float32, 2e-4), (torch.float64, 1e-9)]
 

@@ -1,9 +1,11 @@
 import pytest
 import torch
 
-from pointcloud_manifold.ops import dispatch, lattice, nearest
+from pointcloud_manifold.ops import lattice
 from pointcloud_manifold.ops.lattice import _transfer, _transfer_torch
 from pointcloud_manifold.ops.lattice._grid import Tiles
+from pointcloud_manifold.ops.neighbors import nearest
+from pointcloud_manifold.ops.runtime import dispatch
 
 
 @pytest.mark.parametrize(

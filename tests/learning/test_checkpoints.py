@@ -12,7 +12,7 @@ from torch import nn
 from pointcloud_manifold.learning import PointCloudAutoencoder
 from pointcloud_manifold.learning._optimization import Optimization
 from pointcloud_manifold.nn import Augmentation, IsometricRegularizer, make_networks
-from pointcloud_manifold.nn._contrastive import TEMPERATURES
+from pointcloud_manifold.nn.losses.contrastive import TEMPERATURES
 from tests.learning.models import (
     CLOUDS,
     LABELS,

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from benchmarks.textbook import Textbook, dense_chamfer
 from pointcloud_manifold import distances, nn
-from pointcloud_manifold.nn import _batch_norm
+from pointcloud_manifold.nn.networks import batch_norm as normalization
 
 DGCNN = functools.partial(nn.DGCNNEncoder, 6, k=5, edge_widths=(12, 40), head_widths=(20, 7))
 ENCODERS = {
@@ -191,7 +191,7 @@ def test_synchronized_normalization_measures_the_joined_batch(monkeypatch):
             barrier.wait()
             return total
 
-    monkeypatch.setattr(_batch_norm, "Ranks", TwoRanks)
+    monkeypatch.setattr(normalization, "Ranks", TwoRanks)
     encoder, clouds = seeded(ENCODERS["dgcnn, normalized"]), draw(3, 20, 3)
     ranks = [torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(encoder)) for _ in "ab"]
     with ThreadPoolExecutor(2) as pool:

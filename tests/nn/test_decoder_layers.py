@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.fisher._decoder import Decoder
-from pointcloud_manifold.fisher._normalization import PlainNormalization
-from pointcloud_manifold.nn import _training_decoder
+from pointcloud_manifold.decoders import training_decoder
+from pointcloud_manifold.decoders.decoder import Decoder
+from pointcloud_manifold.decoders.normalization import PlainNormalization
 
 
 class Apply(nn.Module):
@@ -77,7 +77,7 @@ def decoder_around(make_layer):
 @pytest.mark.parametrize("name", [*QUICK, *OTHERS])
 def test_the_regularizers_gradient_matches_differences(name, monkeypatch):
     if name in QUICK:
-        monkeypatch.delattr(_training_decoder, "by_two_backward_passes")
+        monkeypatch.delattr(training_decoder, "by_two_backward_passes")
     decoder, codes = decoder_around({**QUICK, **OTHERS}[name])
     regularizer = pcm.nn.IsometricRegularizer(metric="euclidean")
     assert torch.autograd.gradcheck(lambda z: regularizer(decoder, z, 0), codes, fast_mode=True)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from pointcloud_manifold.nn import MLPDecoder, PointNetEncoder, _pointnet
+from pointcloud_manifold.nn import MLPDecoder, PointNetEncoder
+from pointcloud_manifold.nn.networks import pointnet
 
 
 def draw(*shape):
@@ -31,7 +32,7 @@ def test_encoder_equals_the_textbook_pointnet(point_widths, shape):
 def test_encoder_takes_large_clouds_in_parts(monkeypatch):
     encoder, clouds = seeded(PointNetEncoder, 2, point_widths=(8, 6)), draw(3, 101, 3)
     whole = encoder(clouds)
-    monkeypatch.setattr(_pointnet, "_POINTS_AT_ONCE", 5)
+    monkeypatch.setattr(pointnet, "_POINTS_AT_ONCE", 5)
     torch.testing.assert_close(encoder(clouds), whole)
 
 

@@ -9,8 +9,9 @@ from torch.autograd import forward_ad
 from torch.nn.functional import linear
 from torch.utils.flop_counter import FlopCounterMode
 
-from pointcloud_manifold.nn import FoldingNetDecoder, MLPDecoder, PointNetEncoder, _mlp_decoder
-from pointcloud_manifold.ops import skinny
+from pointcloud_manifold.nn import FoldingNetDecoder, MLPDecoder, PointNetEncoder
+from pointcloud_manifold.nn.networks import mlp_decoder
+from pointcloud_manifold.ops.layers import skinny
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
@@ -82,6 +83,6 @@ def test_forward_mode_in_a_bias_alone():
 
 def test_untouched_layers_of_an_mlp_take_the_short_cut(monkeypatch):
     calls, decoder = [], DECODERS["mlp"]
-    monkeypatch.setattr(_mlp_decoder, "skinny_linear", lambda *x: calls.append(1) or linear(*x))
+    monkeypatch.setattr(mlp_decoder, "skinny_linear", lambda *x: calls.append(1) or linear(*x))
     torch.testing.assert_close(decoder(CODES).flatten(1), decoder.output(decoder.hidden(CODES)))
     assert len(calls) == 3

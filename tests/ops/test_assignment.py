@@ -3,8 +3,8 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from pointcloud_manifold.ops import assignment
-from pointcloud_manifold.ops.assignment import assign
+from pointcloud_manifold.ops.transport import assignment
+from pointcloud_manifold.ops.transport.assignment import assign
 from tests.ops.hard_pairs import pairs
 
 

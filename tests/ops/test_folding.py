@@ -6,8 +6,9 @@ import torch
 from torch.nn.utils import prune
 
 from benchmarks.textbook import Textbook
-from pointcloud_manifold.nn import FoldingNetDecoder, IsometricRegularizer, _foldingnet
-from pointcloud_manifold.ops.folding import fold_along
+from pointcloud_manifold.nn import FoldingNetDecoder, IsometricRegularizer
+from pointcloud_manifold.nn.networks import foldingnet
+from pointcloud_manifold.ops.layers.folding import fold_along
 
 
 def draw(*shapes):
@@ -45,7 +46,7 @@ def test_any_order_gives_the_plain_network(points, n_clouds, n_out):
 
 def test_a_decoder_takes_the_short_cut_in_either_precision(decoder, monkeypatch):
     calls, (codes,) = [], draw((2, 3))
-    monkeypatch.setattr(_foldingnet, "fold_along", lambda *x: calls.append(1) or fold_along(*x))
+    monkeypatch.setattr(foldingnet, "fold_along", lambda *x: calls.append(1) or fold_along(*x))
     expected = with_gradients(Textbook(decoder)(codes), [codes, *decoder.parameters()])
     torch.testing.assert_close(
         with_gradients(decoder(codes), [codes, *decoder.parameters()]), expected

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pointcloud_manifold.ops.gaps import mean_squares
+from pointcloud_manifold.ops.neighbors.gaps import mean_squares
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

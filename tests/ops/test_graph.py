@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from pointcloud_manifold.ops import _blocks, _graph_search
-from pointcloud_manifold.ops import graph as graph_module
-from pointcloud_manifold.ops.graph import knn_graph
+from pointcloud_manifold.ops.neighbors import _graph_search
+from pointcloud_manifold.ops.neighbors import graph as graph_module
+from pointcloud_manifold.ops.neighbors.graph import knn_graph
+from pointcloud_manifold.ops.runtime import blocks
 
 
 @pytest.fixture(params=["numba", "torch", "search"])
@@ -40,8 +41,8 @@ def test_finds_the_nearest_points(method, dim, n_points, k):
 
 @pytest.mark.parametrize("dim", [3, 12])
 def test_in_blocks_of_rows(path, dim, monkeypatch):
-    monkeypatch.setattr(_blocks, "CACHED", 1000)
-    monkeypatch.setattr(_blocks, "RESIDENT", 1000)
+    monkeypatch.setattr(blocks, "CACHED", 1000)
+    monkeypatch.setattr(blocks, "RESIDENT", 1000)
     assert_nearest(draw(2, 201, dim), 5)
     assert_nearest(draw(25, 10, dim), 5)
 

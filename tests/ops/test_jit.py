@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from numba.core import caching
 
-from pointcloud_manifold.ops import _jit
+from pointcloud_manifold.ops.runtime import jit
 
 KERNEL = """
-from pointcloud_manifold.ops._jit import jit
+from pointcloud_manifold.ops.runtime.jit import jit
 
 @jit()
 def first(x):
@@ -24,13 +24,13 @@ def ops(tmp_path, monkeypatch):
     folder = tmp_path / "pointcloud_manifold" / "ops"
     folder.mkdir(parents=True)
     (folder / "sample.py").write_text(KERNEL)
-    (folder / "_jit.py").write_text("from pointcloud_manifold.ops.inlined import x")
+    (folder / "jit.py").write_text("from pointcloud_manifold.ops.inlined import x")
     (folder / "inlined.py").write_text("x = 1")
-    monkeypatch.setattr(_jit, "_ROOT", tmp_path)
+    monkeypatch.setattr(jit, "_ROOT", tmp_path)
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setattr(caching.UserWideCacheLocator, "get_cache_path", lambda _: str(tmp_path))
     yield folder
-    _jit._stamp.cache_clear()
+    jit._stamp.cache_clear()
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def start(ops, monkeypatch):
     """A function that gives the kernel as a new process would find it."""
 
     def start():
-        _jit._stamp.cache_clear()
+        jit._stamp.cache_clear()
         name = "pointcloud_manifold.ops.sample"
         spec = importlib.util.spec_from_file_location(name, ops / "sample.py")
         module = importlib.util.module_from_spec(spec)
@@ -79,5 +79,5 @@ def test_kernels_run_on_a_full_disk(start, monkeypatch):
     def refuse(path):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(_jit, "replacing", refuse)
+    monkeypatch.setattr(jit, "replacing", refuse)
     assert compilations(start()) == compilations(start()) == 1

@@ -3,8 +3,8 @@ import pytest
 import torch
 from scipy.spatial.distance import cdist
 
-from pointcloud_manifold.ops import _nearest_packets, _packet_tree, _tree, nearest
-from pointcloud_manifold.ops.nearest import nearest_both_ways, nearest_indices
+from pointcloud_manifold.ops.neighbors import _nearest_packets, _packet_tree, _tree, nearest
+from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways, nearest_indices
 
 
 def assert_nearest(a, b):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from pointcloud_manifold.ops import _tree, pairs
-from pointcloud_manifold.ops.pairs import Pairs
+from pointcloud_manifold.ops.neighbors import _tree, pairs
+from pointcloud_manifold.ops.neighbors.pairs import Pairs
 
 
 def listed(found):

@@ -3,10 +3,11 @@ import pytest
 import torch
 
 from benchmarks.textbook import neighbors
-from pointcloud_manifold.ops import _blocks, pooling
-from pointcloud_manifold.ops.graph import knn_graph
-from pointcloud_manifold.ops.neighbor_pooling import max_over_neighbors
-from pointcloud_manifold.ops.pooling import max_over_points
+from pointcloud_manifold.ops.layers import pooling
+from pointcloud_manifold.ops.layers.neighbor_pooling import max_over_neighbors
+from pointcloud_manifold.ops.layers.pooling import max_over_points
+from pointcloud_manifold.ops.neighbors.graph import knn_graph
+from pointcloud_manifold.ops.runtime import blocks
 
 
 def draw(*shapes, dtype=torch.float64):
@@ -24,8 +25,8 @@ def assert_same_function(found, expected, inputs, **tolerances):
 @pytest.fixture(params=["whole", "in blocks"])
 def _budget(request, monkeypatch):
     if request.param == "in blocks":
-        monkeypatch.setattr(_blocks, "CACHED", 500)
-        monkeypatch.setattr(_blocks, "RESIDENT", 500)
+        monkeypatch.setattr(blocks, "CACHED", 500)
+        monkeypatch.setattr(blocks, "RESIDENT", 500)
         monkeypatch.setattr(pooling, "_MAX_POINTS", 20)
 
 
@@ -103,8 +104,8 @@ def test_threads_change_nothing(mode, monkeypatch):
             pooled = max_over_points([features], last)
         return pooled, torch.autograd.grad(pooled.sum(), inputs) if pooled.requires_grad else ()
 
-    monkeypatch.setattr(_blocks, "CACHED", 2**12)
-    monkeypatch.setattr("pointcloud_manifold.ops.threads._MIN_SECONDS", 1e-9)
+    monkeypatch.setattr(blocks, "CACHED", 2**12)
+    monkeypatch.setattr("pointcloud_manifold.ops.runtime.threads._MIN_SECONDS", 1e-9)
     before, results = torch.get_num_threads(), []
     try:
         for n_threads in (1, 2):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.spatial import KDTree
 
-from pointcloud_manifold.ops import sampling
-from pointcloud_manifold.ops.sampling import eliminate_samples, farthest_points
+from pointcloud_manifold.ops.neighbors import sampling
+from pointcloud_manifold.ops.neighbors.sampling import eliminate_samples, farthest_points
 
 
 def one_by_one(points, count, gaps, least):

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from pointcloud_manifold.ops import skinny
-from pointcloud_manifold.ops.skinny import skinny_linear
+from pointcloud_manifold.ops.layers import skinny
+from pointcloud_manifold.ops.layers.skinny import skinny_linear
 
 
 @pytest.fixture(autouse=True)

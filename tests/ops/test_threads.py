@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from pointcloud_manifold.ops import threads
+from pointcloud_manifold.ops.runtime import threads
 
 
 @pytest.fixture(params=["this process", "a forked child", "one thread"], autouse=True)

@@ -5,8 +5,8 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from pointcloud_manifold.ops import transport as module
-from pointcloud_manifold.ops.transport import transport
+from pointcloud_manifold.ops.transport import exact as module
+from pointcloud_manifold.ops.transport.exact import transport
 from tests.ops.hard_pairs import pairs
 
 

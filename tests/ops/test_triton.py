@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pointcloud_manifold.ops import dispatch, lattice
+from pointcloud_manifold.ops import lattice
 from pointcloud_manifold.ops.lattice import _transfer, _transfer_torch
 from pointcloud_manifold.ops.lattice._grid import Tiles
+from pointcloud_manifold.ops.runtime import dispatch
 
 ROOT = pathlib.Path(__file__).parents[2]
 ON_CUDA = SimpleNamespace(device=torch.device("cuda"))
@@ -69,8 +70,8 @@ class CompileInstead:
     [(torch.float32, (2, 5, 3), 8, 1), (torch.float64, (1, 1, 2), 13, 0)],
 )
 def test_the_kernels_compile_for_sm_90(triton, monkeypatch, tmp_path, dtype, shape, window, order):
-    from pointcloud_manifold.ops import _nearest_triton
     from pointcloud_manifold.ops.lattice import _transfer_triton
+    from pointcloud_manifold.ops.neighbors import _nearest_triton
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     scan = CompileInstead(_nearest_triton.scan_kernel)

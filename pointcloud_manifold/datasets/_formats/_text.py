@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from pointcloud_manifold.datasets._formats._checks import check_promise
-from pointcloud_manifold.ops import threads
+from pointcloud_manifold.ops.runtime import threads
 
 _BLOCK_BYTES, _BLOCKS_AHEAD = 2**22, 32
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n?|\n|\Z)")

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops._jit import jit
+from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.jit import jit
 
 #: Places within a cell are rounded to 2^4 phases. The smallest blocks have 2^2 cells a side.
 _PHASES, _BLOCK_SHIFT = 16, 6

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.ops.lattice._grid import label_rows
-from pointcloud_manifold.ops.nearest import nearest_indices
+from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
 
 
 def cover(points: Tensor, width: float, reach: float) -> Tensor:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops.fused_forms import FusedForm
 from pointcloud_manifold.ops.lattice._fused import fused_pass
 from pointcloud_manifold.ops.lattice._grid import FLOOR, Grid, Tiles
 from pointcloud_manifold.ops.lattice._transfer import gather, spread
+from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.fused_forms import FusedForm
 
 #: Directions for one pass over the lattice. More are taken in turn, which bounds the memory.
 _MAX_DIRECTIONS = 7

@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops.lattice._fused_kernel import run_jobs
 from pointcloud_manifold.ops.lattice._grid import TILE, Grid, label_rows
 from pointcloud_manifold.ops.lattice._stencil import MAX_SECONDS, window_table
-from pointcloud_manifold.ops.threads import parallel_for
+from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.threads import parallel_for
 
 #: A cloud is cut into blocks of lattice if it has more points, or needs more bytes, than this.
 _MAX_POINTS = 2**14

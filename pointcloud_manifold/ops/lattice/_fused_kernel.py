@@ -11,8 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointcloud_manifold.ops._jit import inline, kernel
-from pointcloud_manifold.ops._simd import (
+from pointcloud_manifold.ops.lattice._grid import FLOOR, PHASE, TILE
+from pointcloud_manifold.ops.lattice._stencil import (
+    CUBE_SIZE,
+    WEIGHTS_SIZE,
+    at,
+    gather_point,
+    pair,
+    set_weights,
+    spread_point,
+)
+from pointcloud_manifold.ops.runtime.jit import inline, kernel
+from pointcloud_manifold.ops.runtime.simd import (
     LANES,
     WIDE,
     address,
@@ -24,17 +34,7 @@ from pointcloud_manifold.ops._simd import (
     store,
     sums,
 )
-from pointcloud_manifold.ops._simd_math import sqrt
-from pointcloud_manifold.ops.lattice._grid import FLOOR, PHASE, TILE
-from pointcloud_manifold.ops.lattice._stencil import (
-    CUBE_SIZE,
-    WEIGHTS_SIZE,
-    at,
-    gather_point,
-    pair,
-    set_weights,
-    spread_point,
-)
+from pointcloud_manifold.ops.runtime.simd_math import sqrt
 
 #: A job is given back if its bounding box has more tiles than this.
 _MAX_BOX = 2**18

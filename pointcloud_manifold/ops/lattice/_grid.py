@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops import dispatch
+from pointcloud_manifold.ops.runtime import dispatch
 
 TILE = 8
 #: Keeps round coordinates, the origin above all, away from the places where a window jumps.

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops.lattice._grid import FLOOR, Grid
-from pointcloud_manifold.ops.pairs import Pairs
+from pointcloud_manifold.ops.neighbors.pairs import Pairs
+from pointcloud_manifold.ops.runtime import dispatch
 
 #: Beyond about this many numbers kept for the backward pass, it computes its blocks again.
 _MAX_KEPT = 2**24

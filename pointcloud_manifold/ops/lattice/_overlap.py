@@ -5,11 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops.fused_forms import FusedForm
 from pointcloud_manifold.ops.lattice._fused import fused_pass
 from pointcloud_manifold.ops.lattice._grid import FLOOR, Grid, Tiles
 from pointcloud_manifold.ops.lattice._transfer import spread
+from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.fused_forms import FusedForm
 
 
 def squared_hellinger(both: Tensor, split: int, grid: Grid) -> Tensor:

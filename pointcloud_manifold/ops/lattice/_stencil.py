@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointcloud_manifold.ops._jit import inline
-from pointcloud_manifold.ops._simd import (
+from pointcloud_manifold.ops.lattice._grid import TILE, Grid
+from pointcloud_manifold.ops.runtime.jit import inline
+from pointcloud_manifold.ops.runtime.simd import (
     WIDE,
     advance,
     full,
@@ -25,7 +26,6 @@ from pointcloud_manifold.ops._simd import (
     stack,
     store,
 )
-from pointcloud_manifold.ops.lattice._grid import TILE, Grid
 
 MAX_ORDER = 6
 #: The longest stretch of whole tiles that a window may overlap, in nodes.

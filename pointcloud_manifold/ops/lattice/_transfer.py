@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops.lattice import _transfer_numba, _transfer_torch
 from pointcloud_manifold.ops.lattice._grid import Tiles
 from pointcloud_manifold.ops.lattice._stencil import MAX_ORDER
+from pointcloud_manifold.ops.runtime import dispatch
 
 
 def spread(clouds: Tensor, tiles: Tiles, moments: Tensor) -> Tensor:

@@ -8,9 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pointcloud_manifold.ops import dispatch
-from pointcloud_manifold.ops._jit import kernel
-from pointcloud_manifold.ops._simd import LANES, address, advance, load, stack, store, sums
 from pointcloud_manifold.ops.lattice._grid import TILE, Tiles
 from pointcloud_manifold.ops.lattice._stencil import (
     CUBE_SIZE,
@@ -23,7 +20,10 @@ from pointcloud_manifold.ops.lattice._stencil import (
     spread_point,
     window_table,
 )
-from pointcloud_manifold.ops.threads import parallel_for
+from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.jit import kernel
+from pointcloud_manifold.ops.runtime.simd import LANES, address, advance, load, stack, store, sums
+from pointcloud_manifold.ops.runtime.threads import parallel_for
 
 
 @kernel

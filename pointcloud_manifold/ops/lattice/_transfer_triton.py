@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointcloud_manifold.ops import dispatch
 from pointcloud_manifold.ops.lattice._grid import TILE, Tiles
+from pointcloud_manifold.ops.runtime import dispatch
 
 #: A program's lanes, and the most that one point gets.
 _LANES = 512

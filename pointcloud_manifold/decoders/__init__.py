@@ -1,0 +1,1 @@
+"""Calling and differentiating users' decoders, for the geometry and the regularizer alike."""

@@ -1,0 +1,69 @@
+"""Forward-mode derivatives for the layers that most decoders are made of.
+
+They take half the time of two backward passes. But torch cannot take the gradient of all its
+forward-mode formulas, and says so only in the backward pass. So only known ones are let through.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import make_dual, unpack_dual
+from torch.overrides import TorchFunctionMode
+
+from pointcloud_manifold.ops.layers.skinny import skinny_linear
+
+# fmt: off
+_KNOWN = frozenset({
+    "add", "addcmul", "addmm", "baddbmm", "bmm", "cat", "clone", "contiguous", "conv1d", "conv2d",
+    "cos", "div", "dropout", "einsum", "elu", "flatten", "gelu", "group_norm", "leaky_relu",
+    "leaky_relu_", "linear", "matmul", "mean", "mul", "neg", "pow", "relu", "relu_", "repeat",
+    "reshape", "rsqrt", "sigmoid", "silu", "sin", "softplus", "square", "stack", "sub", "sum",
+    "tanh", "to", "_make_dual", "_unpack_dual", "__rsub__", "__getitem__",
+})
+# fmt: on
+
+
+class QuickForwardMode(TorchFunctionMode):
+    """Raise NotImplementedError once a derivative passes an operation that is not known."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch.nn.functional.linear and not kwargs and _only_first_varies(*args):
+            return _linear(*args)
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if name not in _KNOWN:
+            # Assignment changes its first argument; other work in place returns that argument.
+            outputs = args[:1] if name == "__setitem__" else result
+            for output in outputs if isinstance(outputs, tuple | list) else [outputs]:
+                if _varies(output) and not _is_new_view(output, args[0] if args else None):
+                    raise NotImplementedError(name)
+        return result
+
+
+def _varies(value: Any) -> bool:
+    return isinstance(value, Tensor) and unpack_dual(value).tangent is not None
+
+
+def _is_new_view(output: Tensor, source: Any) -> bool:
+    bases = (source, getattr(source, "_base", None))
+    return (
+        output is not source and output._base is not None and any(output._base is x for x in bases)
+    )
+
+
+def _only_first_varies(first: Tensor, *others: Tensor | None) -> bool:
+    return _varies(first) and not any(map(_varies, others))
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Differentiate a linear layer by its input alone, without torch's terms for its weights."""
+    linear, (values, slopes) = torch.nn.functional.linear, tuple[Any, ...](unpack_dual(rows))
+    if weight.ndim != 2 or weight.numel() < 2 * values.numel():
+        return make_dual(linear(values, weight, bias), linear(slopes, weight))
+    # A large layer's time goes into reading its weights and writing their gradient: do so once.
+    both = skinny_linear(torch.stack([values, slopes]).flatten(0, -2), weight)
+    values, slopes = (x.view(*rows.shape[:-1], -1) for x in both.chunk(2))
+    # The copies let the next layer work in place.
+    return make_dual(values.clone() if bias is None else values + bias, slopes.clone())

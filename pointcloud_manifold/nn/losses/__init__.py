@@ -1,0 +1,1 @@
+"""The isometric regularizer and the contrastive loss."""

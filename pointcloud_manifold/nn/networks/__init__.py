@@ -1,0 +1,1 @@
+"""The encoders and decoders of the two papers."""

@@ -1,0 +1,79 @@
+"""The fully connected decoder."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pointcloud_manifold._validation import check_count
+from pointcloud_manifold.nn.networks.layers import as_codes, check_widths, linear, relu_layers
+from pointcloud_manifold.nn.networks.stock import is_stock
+from pointcloud_manifold.ops.layers.skinny import skinny_linear
+
+
+class MLPDecoder(nn.Module):
+    r"""Map codes ``(..., latent_dim)`` to clouds ``(..., n_points, ambient_dim)``.
+
+    Fully connected ReLU layers are followed by a linear one with an output for each coordinate:
+
+    .. math:: x = W \, h_L(\dots h_1(z)) + b, \qquad h_l(u) = \operatorname{ReLU}(W_l u + b_l).
+
+    Parameters
+    ----------
+    latent_dim, n_points : int
+    ambient_dim : int, default=3
+    widths : sequence of int, default=(256, 512)
+        Of the hidden layers.
+    dtype : torch.dtype, default=torch.float32
+        Of the weights, whatever torch's default dtype is.
+    generator : torch.Generator, optional
+        Draws the initial weights. By default torch's own does, as for any torch layer.
+
+    References
+    ----------
+    Lee, Kim, Choi and Park, "A Statistical Manifold Framework for Point Cloud Data",
+    Appendix D.2.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import MLPDecoder
+    >>> MLPDecoder(2, n_points=100, widths=(32,))(torch.rand(4, 2)).shape
+    torch.Size([4, 100, 3])
+    """
+
+    def __init__(
+        self,
+        latent_dim: int,
+        n_points: int,
+        ambient_dim: int = 3,
+        *,
+        widths: Sequence[int] = (256, 512),
+        dtype: torch.dtype = torch.float32,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        self.latent_dim = check_count(latent_dim, "latent_dim")
+        self.n_points = check_count(n_points, "n_points")
+        self.ambient_dim = check_count(ambient_dim, "ambient_dim")
+        sizes = [self.latent_dim, *check_widths(widths, "widths")]
+        self.hidden = relu_layers(sizes, dtype, generator)
+        self.output = linear(sizes[-1], self.n_points * self.ambient_dim, dtype, generator)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        """Decode `codes`."""
+        codes = as_codes(codes, self.latent_dim, self)
+        flat = _through(self.output, _through(self.hidden, codes))
+        return flat.unflatten(-1, (self.n_points, self.ambient_dim))
+
+
+def _through(layer: Any, rows: Tensor) -> Tensor:
+    """Return ``layer(rows)``, with the quicker product for a batch of a few rows."""
+    if is_stock(layer, nn.Sequential):
+        for part in layer:
+            rows = _through(part, rows)
+        return rows
+    if is_stock(layer, nn.Linear):
+        return skinny_linear(rows, layer.weight, layer.bias)
+    return layer(rows)

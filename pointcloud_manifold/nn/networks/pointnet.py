@@ -1,0 +1,109 @@
+"""The PointNet encoder."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from pointcloud_manifold._validation import check_count
+from pointcloud_manifold.nn.networks.layers import check_widths, flat_clouds, linear, relu_layers
+from pointcloud_manifold.ops.layers.pooling import winning_rows
+from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.eager import is_traced
+
+#: Points whose features are held at once.
+_POINTS_AT_ONCE = 2**14
+
+
+class PointNetEncoder(nn.Module):
+    r"""Map clouds ``(..., n, ambient_dim)`` to codes ``(..., latent_dim)``, for any n.
+
+    The code is :math:`g(\max_i h(x_i))` for two ReLU networks g and h, so it ignores the order
+    of the points. There are no alignment networks and no batch normalization.
+
+    Only the point that wins a channel's maximum carries gradient. The winners are found without
+    a graph and h is evaluated again on them alone, so the backward pass does not grow with n.
+
+    Parameters
+    ----------
+    latent_dim : int
+    ambient_dim : int, default=3
+    point_widths : sequence of int, default=(32, 64, 128)
+        Of the layers of h. The last is the number of pooled channels.
+    head_widths : sequence of int, default=(128, 64)
+        Of the hidden layers of g.
+    dtype : torch.dtype, default=torch.float32
+        Of the weights, whatever torch's default dtype is.
+    generator : torch.Generator, optional
+        Draws the initial weights. By default torch's own does, as for any torch layer.
+
+    References
+    ----------
+    Qi, Su, Mo and Guibas, "PointNet: Deep Learning on Point Sets for 3D Classification and
+    Segmentation".
+
+    Examples
+    --------
+    >>> import torch
+    >>> from pointcloud_manifold.nn import PointNetEncoder
+    >>> encoder, clouds = PointNetEncoder(2), torch.rand(4, 50, 3)
+    >>> encoder(clouds).shape
+    torch.Size([4, 2])
+    >>> torch.allclose(encoder(clouds), encoder(clouds.flip(1)), atol=1e-5)
+    True
+    """
+
+    def __init__(
+        self,
+        latent_dim: int,
+        ambient_dim: int = 3,
+        *,
+        point_widths: Sequence[int] = (32, 64, 128),
+        head_widths: Sequence[int] = (128, 64),
+        dtype: torch.dtype = torch.float32,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        self.latent_dim = check_count(latent_dim, "latent_dim")
+        self.ambient_dim = check_count(ambient_dim, "ambient_dim")
+        sizes = [self.ambient_dim, *check_widths(point_widths, "point_widths", allow_empty=False)]
+        head_sizes = [sizes[-1], *check_widths(head_widths, "head_widths")]
+        self.pointwise = relu_layers(sizes[:-1], dtype, generator)
+        self.channels = linear(sizes[-2], sizes[-1], dtype, generator)
+        self.head = relu_layers(head_sizes, dtype, generator)
+        self.head.append(linear(head_sizes[-1], self.latent_dim, dtype, generator))
+
+    def forward(self, clouds: Tensor) -> Tensor:
+        """Encode `clouds`."""
+        flat = flat_clouds(clouds, self.ambient_dim, self)
+        rows = self._winners(flat).unsqueeze(-1).expand(-1, -1, self.ambient_dim)
+        features = self.pointwise(flat.gather(1, rows))
+        pooled = (features * self.channels.weight).sum(dim=-1) + self.channels.bias
+        return self.head(pooled.relu()).reshape(*clouds.shape[:-2], self.latent_dim)
+
+    @torch.no_grad()
+    def _winners(self, clouds: Tensor) -> Tensor:
+        """Return the point that maximizes each channel; its bias and ReLU change no winner."""
+        # Older torch would cache the weights' short copies, which here have no gradient.
+        with dispatch.no_autocast():
+            clouds = clouds.to(self.channels.weight.dtype)
+            if is_traced():  # The number of parts would be fixed, and with it the input's size.
+                return self._winners_at_once(clouds)
+            parts = clouds.split(max(1, _POINTS_AT_ONCE // clouds.shape[1]))
+            return torch.cat([self._winners_of_few(part) for part in parts])
+
+    def _winners_at_once(self, clouds: Tensor) -> Tensor:
+        return winning_rows(self.pointwise(clouds) @ self.channels.weight.T)
+
+    def _winners_of_few(self, clouds: Tensor) -> Tensor:
+        half, n_channels = clouds.shape[1] // 2, self.channels.out_features
+        if clouds.shape[1] <= max(_POINTS_AT_ONCE, 2 * n_channels):
+            return self._winners_at_once(clouds)
+        first, second = (
+            self._winners_of_few(clouds[:, :half]),
+            self._winners_of_few(clouds[:, half:]),
+        )
+        finalists = torch.cat([first, second + half], dim=1)
+        return finalists.gather(
+            1, self._winners_of_few(clouds.take_along_dim(finalists[..., None], 1))
+        )

@@ -1,0 +1,1 @@
+"""Fused layers of the encoders and decoders."""

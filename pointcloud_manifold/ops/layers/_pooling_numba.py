@@ -1,0 +1,137 @@
+"""Maxima over neighbours and over points, with their winners, and the gradients of both."""
+
+import numpy as np
+
+from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.simd import (
+    WIDE,
+    address,
+    advance,
+    full,
+    load,
+    store,
+    where_less,
+)
+from pointcloud_manifold.ops.runtime.simd_integer import integer_zeros, store_truncated
+
+
+@jit(fastmath={"contract"})
+def pool_neighbors(
+    terms: np.ndarray, graph: np.ndarray, bias: np.ndarray, slope: float, out: np.ndarray,
+    slots: np.ndarray,
+) -> None:  # fmt: skip
+    """Fill `out` and the winners' places in `graph`, both ``(B, n, C)``.
+
+    `terms` holds each point's C values as a neighbour and then, if it has 2 C, as a centre.
+    Only the first neighbour passes on a NaN.
+    """
+    n_points, k = graph.shape[1:]
+    width, stride = out.shape[2], terms.shape[2]
+    vectorized = width - width % (2 * WIDE)
+    slope = terms.dtype.type(slope)
+    for cloud in range(len(graph)):
+        values = address(terms[cloud])
+        for i in range(n_points):
+            near, result = address(graph[cloud, i]), address(out[cloud, i])
+            winners = address(slots[cloud, i])
+            for c in range(0, vectorized, 2 * WIDE):
+                row = advance(values, near[0] * stride + c)
+                low, high = load(row, 0), load(row, WIDE)
+                low_slot = high_slot = integer_zeros(low)
+                for j in range(1, k):
+                    row, slot = advance(values, near[j] * stride + c), full(low_slot, j)
+                    these, those = load(row, 0), load(row, WIDE)
+                    larger = where_less(low, these, these, low)
+                    low_slot, low = where_less(low, larger, slot, low_slot), larger
+                    larger = where_less(high, those, those, high)
+                    high_slot, high = where_less(high, larger, slot, high_slot), larger
+                store(result, c, low)
+                store(result, c + WIDE, high)
+                store_truncated(winners, c, low_slot)
+                store_truncated(winners, c + WIDE, high_slot)
+            for c in range(vectorized, width):
+                best, winner = values[near[0] * stride + c], 0
+                for j in range(1, k):
+                    value = values[near[j] * stride + c]
+                    best, winner = (value, j) if value > best else (best, winner)
+                result[c], winners[c] = best, winner
+            if stride > width:
+                centre = advance(values, i * stride + width)
+                for c in range(width):
+                    result[c] += centre[c]
+            for c in range(width):
+                total = result[c] + bias[c]
+                result[c] = total if total > 0 else slope * total
+
+
+@jit()
+def unpool_neighbors(
+    gradient: np.ndarray, out: np.ndarray, graph: np.ndarray, slots: np.ndarray, slope: float,
+    of_values: np.ndarray, of_centres: np.ndarray, centres: np.ndarray,
+) -> int:  # fmt: skip
+    """Write the gradients ``(B n, C)`` of both halves of :func:`pool_neighbors`' `terms`.
+
+    Just before a maximum over all points, most points carry no gradient. So `of_centres` holds
+    only those that do, `centres` says which they are, and their number is returned.
+    """
+    n_points, width = out.shape[1:]
+    slope, count = out.dtype.type(slope), 0
+    starts = np.empty(graph.shape[2], np.intp)
+    for cloud in range(len(graph)):
+        target = address(of_values[cloud * n_points])
+        for place in range(n_points * width):
+            target[place] = 0
+        for i in range(n_points):
+            passed, carries = address(of_centres[count]), False
+            for c in range(width):
+                value = gradient[cloud, i, c]
+                passed[c] = value if out[cloud, i, c] > 0 else slope * value
+                carries |= value != 0
+            if carries:
+                centres[count] = cloud * n_points + i
+                count += 1
+                for j in range(len(starts)):
+                    starts[j] = graph[cloud, i, j] * width
+                winners, start = address(slots[cloud, i]), address(starts)
+                for c in range(width):
+                    target[start[winners[c]] + c] += passed[c]
+    return count
+
+
+@jit()
+def pool_points(scores: np.ndarray, best: np.ndarray, winners: np.ndarray) -> None:
+    """Write the maxima ``(B, C)`` of scores ``(B, n, C)`` and their rows. A NaN always wins."""
+    for cloud in range(len(scores)):
+        most, rows = best[cloud], winners[cloud]
+        for c in range(len(most)):
+            most[c], rows[c] = scores[cloud, 0, c], 0
+        for i in range(1, scores.shape[1]):
+            row = scores[cloud, i]
+            for c in range(len(most)):
+                value, old, index = row[c], most[c], rows[c]
+                wins = (value > old) | (value != value)
+                most[c], rows[c] = (value if wins else old), (np.int32(i) if wins else index)
+
+
+@jit(fastmath={"contract"})
+def spread_to_winners(
+    gradient: np.ndarray, winners: np.ndarray, weight: np.ndarray, out: np.ndarray
+) -> None:
+    """Add ``gradient[b, c] * weight[c]`` to ``out[b, winners[b, c]]``."""
+    for cloud in range(len(out)):
+        for c in range(len(weight)):
+            scale, row = gradient[cloud, c], out[cloud, winners[cloud, c]]
+            for f in range(len(row)):
+                row[f] += scale * weight[c, f]
+
+
+@jit(fastmath={"contract"})
+def gather_from_winners(
+    gradient: np.ndarray, winners: np.ndarray, features: np.ndarray, first: int, out: np.ndarray
+) -> None:
+    """Add ``gradient[b, c] * features[b, winners[b, c]]`` to ``out[c - first]``."""
+    for cloud in range(len(features)):
+        for c in range(len(out)):
+            scale, row = gradient[cloud, first + c], features[cloud, winners[cloud, first + c]]
+            for f in range(len(row)):
+                out[c, f] += scale * row[f]

@@ -1,0 +1,1 @@
+"""Neighbour searches, and the sums and samplers that are built on them."""

@@ -1,0 +1,1 @@
+"""How kernels are compiled, vectorized, threaded, cut into chunks and exposed to torch."""

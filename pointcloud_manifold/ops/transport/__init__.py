@@ -1,0 +1,1 @@
+"""Optimal transport between clouds: exact, and along slices."""

@@ -1,0 +1,1 @@
+"""Geodesics between two given points."""

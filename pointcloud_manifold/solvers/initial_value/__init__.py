@@ -1,0 +1,1 @@
+"""Geodesics from a point and a velocity, and parallel transport."""

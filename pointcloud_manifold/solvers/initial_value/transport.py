@@ -1,0 +1,134 @@
+"""Parallel transport along a solved geodesic."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pointcloud_manifold.solvers.initial_value.rolling import Plane
+from pointcloud_manifold.solvers.initial_value.stepping import DAMPING, MAX_STEPS, Clock
+from pointcloud_manifold.solvers.initial_value.tracking import Tracker
+from pointcloud_manifold.solvers.paths import interpolate, locate
+from pointcloud_manifold.solvers.protocol import Metric, Smooth, Terrain, shot_groups, solving
+from pointcloud_manifold.solvers.result import ConvergenceError
+
+_FIRST_STEPS = 8
+
+
+def _norm(metric: Metric, points: Tensor, vectors: Tensor) -> Tensor:
+    return metric.gram(points, vectors[:, None])[:, 0].sqrt()
+
+
+def _split(metric: Metric, points: Tensor, vectors: Tensor, along: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the multiple of `along` in each vector, and the rest."""
+    gram = metric.gram(points, torch.stack([vectors, along], 1))
+    share = (gram[:, 0, 1:] / gram[:, 1, 1:]).nan_to_num(0.0, 0.0, 0.0)
+    return share, vectors - share * along
+
+
+def _connection(
+    segments: Callable[[Tensor], Tensor], points: Tensor, steps: Tensor, vectors: Tensor
+) -> Tensor:
+    """Return the lowered Christoffel symbols, applied to `steps` and `vectors`.
+
+    The energy of a straight path through a point pulls on it in proportion to the path's
+    covariant acceleration, which is quadratic in the direction and so can be polarized.
+    """
+    ratio = (steps.norm(dim=1) / vectors.norm(dim=1)).nan_to_num(0.0, 0.0)[:, None]
+    reach = torch.cat([steps + ratio * vectors, steps - ratio * vectors]) / 2
+    middles = points.repeat(2, 1)
+    with torch.enable_grad():
+        paths = torch.stack([middles - reach, middles, middles + reach], 1).requires_grad_()
+        pulls = torch.autograd.grad(segments(paths).sum(), paths)[0][:, 1]
+    return (torch.sub(*pulls.chunk(2)) / (-2 * ratio)).where(ratio > 0, 0.0)
+
+
+def _follow(
+    metric: Smooth, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
+) -> tuple[Tensor, int]:
+    """Carry `vectors` by the midpoint rule; return them and the steps needed, if in bounds."""
+    point, rates, solve = nodes[:, 0], torch.zeros_like(vectors), Tracker(metric, DAMPING)
+    velocity = (nodes[:, 1] - point) / times[:, 1:2]
+    clock = Clock(metric, velocity, n_steps)
+    for step in range(-1, MAX_STEPS):  # A trial step gives the first one its rates.
+        if not (running := clock.time < 1).any():
+            return vectors, step
+        h = clock.step(vectors, rates, metric.leeway(point, velocity))
+        ahead = interpolate(nodes, locate(times, clock.time + h))[:, 0]
+        middle, halfway = torch.lerp(point, ahead, 0.5), vectors.addcmul(h, rates, value=0.5)
+        lowered = _connection(metric.segments, middle, ahead - point, halfway)
+        change = solve(middle, lowered, torch.zeros_like(point))
+        rates = (-change / h).where(running, 0.0)
+        if step >= 0:
+            velocity = ((ahead - point) / h).where(running, 0.0)
+            point, clock.time, vectors = ahead, clock.time + h, vectors.addcmul(h, rates)
+    return vectors, MAX_STEPS + bool((clock.time < 1).any())
+
+
+def _roll(
+    metric: Terrain, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
+) -> tuple[Tensor, int]:
+    """Do the same in a rolling plane. The connection is then that of the images alone."""
+    marks = torch.linspace(0, 1, n_steps + 1).to(times).expand(len(times), -1)
+    plane, vectors = Plane(metric, nodes[:, 0]), vectors[..., None]
+    change = torch.zeros_like(vectors)
+    for move in interpolate(nodes, locate(times, marks)).diff(dim=1).unbind(1):
+        plane.advance(move[..., None])
+        (old, new), halfway = plane.jacobians, vectors - change
+        rolled = plane.inverses[1].mT @ plane.carry(halfway)
+        images = (halfway.mT @ old + rolled.mT @ new)[:, 0] / 2
+        lowered = _connection(metric.image_segments, plane.middle, plane.secant[:, 0], images)
+        before, change = (
+            x.mT @ (x @ (jacobian @ lowered[..., None])) / 2
+            for x, jacobian in zip(plane.inverses, plane.jacobians, strict=True)
+        )
+        vectors = plane.inverses[1].mT @ plane.carry(vectors - before) - change
+    return vectors[..., 0].masked_fill(plane.lost[:, None], torch.nan), n_steps
+
+
+@solving
+def transport(
+    metric: Metric,
+    vectors: Tensor,
+    nodes: Tensor,
+    times: Tensor,
+    velocities: tuple[Tensor, Tensor],
+    rtol: float,
+) -> Tensor:
+    """Carry `vectors` along paths with `nodes` at `times`, and with `velocities` at their ends.
+
+    The part along the path follows the velocity. The rest is carried in ever shorter steps until
+    it holds to `rtol`, and is made orthogonal to the path and as long as it was, as in theory.
+    """
+    (first, last), starts, ends = velocities, nodes[:, 0], nodes[:, -1]
+    last = last * (_norm(metric, starts, first) / _norm(metric, ends, last)).nan_to_num(1.0, 1.0)
+    share, rest = _split(metric, starts, vectors, first)
+    length, carried = _norm(metric, starts, rest), torch.full_like(vectors, torch.nan)
+    follow: Any = _roll if isinstance(metric, Terrain) else _follow
+
+    def mended(rows: Tensor, rests: Tensor) -> Tensor:
+        _, rests = _split(metric, ends[rows], rests, last[rows])
+        return rests * (length[rows] / _norm(metric, ends[rows], rests)).nan_to_num(1.0, 1.0)
+
+    size, coarse = _norm(metric, starts, vectors), carried.clone()
+    for rows, variant in shot_groups(metric, starts, first):
+        # Carrying a vector takes fewer steps than finding its path did.
+        n_steps = max(_FIRST_STEPS, round(0.25 / float(times[rows].diff().amax(1).min())))
+        while len(rows):
+            fine, taken = follow(variant, rest[rows], nodes[rows], times[rows], n_steps)
+            known = fine.isfinite().all(1, keepdim=True) & (taken <= MAX_STEPS)
+            fine = mended(rows, fine.where(known, 0.0))
+            gaps, coarse[rows] = fine - coarse[rows], fine.where(known, torch.nan)
+            done, gaps = known & gaps.isfinite().all(1, keepdim=True), gaps.nan_to_num()
+            done &= _norm(metric, ends[rows], gaps) <= rtol * size[rows]
+            better = mended(rows, fine + gaps / 3)  # Richardson's extrapolation
+            carried[rows] = (share[rows] * last[rows] + better).where(known, torch.nan)
+            rows, n_steps = rows[~done[:, 0]], 2 * n_steps
+            if len(rows) and taken >= MAX_STEPS:
+                raise ConvergenceError(
+                    f"{len(rows)} of {len(vectors)} transports still changed at {taken} steps: the "
+                    f"path is too rough. Shorten it, or raise the metric's exp_rtol from {rtol}.",
+                    carried,
+                )
+    return carried
