@@ -5,14 +5,14 @@ import numbers
 import os
 import pathlib
 from collections.abc import Collection
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-PathLike: TypeAlias = str | os.PathLike[str]
-RandomState: TypeAlias = int | np.random.Generator | np.random.RandomState | None
+type PathLike = str | os.PathLike[str]
+type RandomState = int | np.random.Generator | np.random.RandomState | None
 
 #: Clouds with more coordinates per point than this are taken to be transposed.
 MAX_AMBIENT_DIM = 64

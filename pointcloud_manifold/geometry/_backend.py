@@ -23,11 +23,11 @@ def to_backend(tensor: Tensor) -> Array:
     return tensor if gs.__name__.endswith("pytorch") else tensor.detach().cpu().numpy()[()]
 
 
-def with_autograd(method: Callable[_P, _R]) -> Callable[_P, _R]:
+def with_autograd[**P, R](method: Callable[P, R]) -> Callable[P, R]:
     """Let `method` differentiate the decoder in full precision, whatever its caller's mode."""
 
     @functools.wraps(method)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.is_inference_mode_enabled():
             enabled = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(enabled):

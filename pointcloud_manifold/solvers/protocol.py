@@ -116,13 +116,13 @@ def shot_groups(metric: Metric, starts: Tensor, vectors: Tensor) -> Iterator[tup
             yield rows, variant
 
 
-def solving(
-    function: Callable[Concatenate[Metric, _P], _R],
-) -> Callable[Concatenate[Metric, _P], _R]:
+def solving[**P, R](
+    function: Callable[Concatenate[Metric, P], R],
+) -> Callable[Concatenate[Metric, P], R]:
     """Run ``function(metric, ...)`` without a graph, and with the metric held throughout."""
 
     @functools.wraps(function)
-    def run(metric: Metric, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def run(metric: Metric, /, *args: P.args, **kwargs: P.kwargs) -> R:
         with torch.no_grad(), metric.held():
             return function(metric, *args, **kwargs)
 

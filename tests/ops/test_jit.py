@@ -5,7 +5,6 @@ import tempfile
 import numba
 import numpy as np
 import pytest
-from numba.core import caching
 
 from pointcloud_manifold.ops.runtime import jit
 
@@ -24,11 +23,12 @@ def ops(tmp_path, monkeypatch):
     folder = tmp_path / "pointcloud_manifold" / "ops"
     folder.mkdir(parents=True)
     (folder / "sample.py").write_text(KERNEL)
-    (folder / "jit.py").write_text("from pointcloud_manifold.ops.inlined import x")
+    (folder / "runtime").mkdir()
+    (folder / "runtime" / "jit.py").write_text("from pointcloud_manifold.ops.inlined import x")
     (folder / "inlined.py").write_text("x = 1")
     monkeypatch.setattr(jit, "_ROOT", tmp_path)
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
-    monkeypatch.setattr(caching.UserWideCacheLocator, "get_cache_path", lambda _: str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     yield folder
     jit._stamp.cache_clear()
 
@@ -56,7 +56,7 @@ def compilations(kernel, dtype=np.float64):
 
 def test_each_signature_has_its_own_file_outside_the_package_and_no_index(ops, start, tmp_path):
     assert compilations(start()) == compilations(start(), np.int32) == 1
-    assert [path.suffix for path in tmp_path.glob("*.nb?")] == [".nbc", ".nbc"]
+    assert [path.suffix for path in tmp_path.rglob("*.nb?")] == [".nbc", ".nbc"]
     assert not list(ops.rglob("*.nb?"))
     assert compilations(start()) == compilations(start(), np.int32) == 0
 

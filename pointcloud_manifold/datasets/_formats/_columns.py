@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 
-Columns: TypeAlias = Sequence[int | str]
+type Columns = Sequence[int | str]
 
 #: So many rows stay in the cache while their columns are copied one by one.
 _CACHED_ROWS = 2**13

@@ -74,11 +74,11 @@ def use_triton(enabled: bool = True) -> Iterator[None]:
         _wants_triton.reset(token)
 
 
-def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def uncompiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Make ``torch.compile`` step around `function`: it fails on tracing into Numba."""
 
     @functools.wraps(function)
-    def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
         # Disabling imports the compiler, which takes seconds. Without it, nothing is compiling.
         loaded = "torch._dynamo" in sys.modules
         return (torch.compiler.disable(function) if loaded else function)(*args, **kwargs)

@@ -20,7 +20,7 @@ from numba.core import caching, serialize
 
 from pointcloud_manifold._atomic import replacing
 
-_ROOT = Path(__file__).parents[2]
+_ROOT = Path(__file__).parents[3]
 _IMPORT = re.compile(rb"^from (pointcloud_manifold\.ops\.[\w.]+) import", re.MULTILINE)
 
 
@@ -59,7 +59,10 @@ class _Cache(caching.FunctionCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        stem = Path(self.cache_path, self._impl.filename_base)
+        # Numba names the folder after the source's path. The stamp already identifies the source,
+        # so all installations share one folder, and a new environment compiles nothing.
+        stem = Path(self.cache_path).with_name("pointcloud_manifold") / self._impl.filename_base
+        stem.parent.mkdir(exist_ok=True)
         self._cache_file = _Files(stem, _stamp(function.__module__))
 
 
@@ -79,7 +82,8 @@ class _Files:
         self._stem, self._stamp = stem, stamp
 
     def _path(self, key: object) -> str:
-        return f"{self._stem}.{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.nbc"
+        digest = hashlib.sha256(self._stamp + repr(key).encode()).hexdigest()
+        return f"{self._stem}.{digest[:24]}.nbc"
 
     def load(self, key: object) -> Any:
         with contextlib.suppress(OSError), open(self._path(key), "rb") as file:

@@ -21,11 +21,11 @@ Function = Callable[..., Sequence[Tensor]]
 _P = ParamSpec("_P")
 
 
-def opaque(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+def opaque[**P](function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """Show `function` only plain tensors, whatever transforms its caller is under."""
 
     @functools.wraps(function)
-    def run(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+    def run(*args: P.args, **kwargs: P.kwargs) -> Tensor:
         transforms = [x.key().name for x in torch._C._functorch.get_interpreter_stack() or ()]
         if not transforms and forward_ad._current_level < 0:
             return function(*args, **kwargs)

@@ -1,0 +1,44 @@
+"""Split work into chunks, so that its temporary arrays have a bounded size.
+
+A caller says how many numbers one item needs in temporary arrays. The sizes of chunks are decided
+here alone.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+#: How many numbers the temporary arrays of a chunk may hold. On the CPU they fit either a core's
+#: cache or a modest share of memory. Other devices get large chunks, since each costs launches.
+_CACHE_ENTRIES, _CPU_ENTRIES, _DEVICE_ENTRIES = 2**18, 2**22, 2**26
+
+_CPU = torch.device("cpu")
+
+
+def chunk_size(entries_each: int, device: torch.device = _CPU, *, in_cache: bool = False) -> int:
+    """Return how many items to take at a time, if each needs `entries_each` temporary numbers.
+
+    Set `in_cache` for work that passes over its arrays several times with little arithmetic.
+    """
+    on_cpu = _CACHE_ENTRIES if in_cache else _CPU_ENTRIES
+    budget = on_cpu if device.type == "cpu" else _DEVICE_ENTRIES
+    return max(1, budget // max(1, entries_each))
+
+
+def chunks(
+    count: int, entries_each: int, device: torch.device = _CPU, *, in_cache: bool = False
+) -> list[slice]:
+    """Return slices that cover ``range(count)``. No items give one empty slice."""
+    size = chunk_size(entries_each, device, in_cache=in_cache)
+    return [slice(start, min(start + size, count)) for start in range(0, max(1, count), size)]
+
+
+def map_chunks(
+    function: Callable[..., Tensor], *tensors: Tensor, entries_each: int, in_cache: bool = False
+) -> Tensor:
+    """Apply `function` to chunks of the tensors' common first axis, and join the results."""
+    pieces = chunks(len(tensors[0]), entries_each, tensors[0].device, in_cache=in_cache)
+    if len(pieces) == 1:
+        return function(*tensors)
+    return torch.cat([function(*(tensor[piece] for tensor in tensors)) for piece in pieces])
