@@ -62,7 +62,7 @@ class CloudMetric:
         return max(8, _POINTS_AT_ONCE // self.shape[0])
 
     @property
-    def ceiling(self) -> float:
+    def max_eigenvalue(self) -> float:
         """The upper bound ``scale / (n sigma^2)`` of the metric's eigenvalues."""
         return self.scale / (self.shape[0] * self.sigma**2)
 
@@ -98,7 +98,7 @@ class CloudMetric:
     @torch.no_grad()
     def solve(self, points: Tensor, covectors: Tensor, guess: Tensor, damping: float) -> Tensor:
         """Return v with ``H v + damping ceiling (v - guess) = covectors``."""
-        metric, size, shift = self.fixed(), points.shape[1], damping * self.ceiling
+        metric, size, shift = self.fixed(), points.shape[1], damping * self.max_eigenvalue
         if size <= _SMALL and len(points) * size**2 <= _MATRIX_ENTRIES:
             matrix = metric.matrix(points)
             matrix.diagonal(0, 1, 2).add_(shift)
@@ -139,7 +139,7 @@ class CloudMetric:
                 squares = squares.minimum(self._alone(moves))
         return self._scaled(squares.view(len(paths), -1))
 
-    def leeway(self, points: Tensor, velocities: Tensor) -> Tensor:
+    def time_to_encounter(self, points: Tensor, velocities: Tensor) -> Tensor:
         """Return the times ``(B, 1)`` to or since the nearest meeting of two fast points.
 
         They include the time in which those two move by a bandwidth against each other.
@@ -158,13 +158,15 @@ class CloudMetric:
                 times[row] = times[row].minimum(least)
         return times
 
+    ceiling, leeway = max_eigenvalue, time_to_encounter
+
     def held(self) -> AbstractContextManager[None]:
         """Return the context in which to differentiate `segments`."""
         return dispatch.no_autocast()
 
     def rough_matrix(self, points: Tensor) -> Tensor:
         """Return the ceiling, as matrices of size one."""
-        return points.new_full((len(points), 1, 1), self.ceiling)
+        return points.new_full((len(points), 1, 1), self.max_eigenvalue)
 
     def match(self, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
         """Return the orders of both clouds' coordinates that pair their rows optimally."""

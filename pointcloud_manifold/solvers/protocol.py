@@ -3,13 +3,10 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar, runtime_checkable
+from typing import Concatenate, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 
 class InnerProduct(Protocol):
@@ -68,7 +65,7 @@ class Metric(InnerProduct, Protocol):
         """Do the same for the geodesics that leave `starts` with the velocities `vectors`."""
 
 
-class Smooth(Metric, Protocol):
+class SmoothMetric(Metric, Protocol):
     """A metric without kinks."""
 
     @property
@@ -76,15 +73,22 @@ class Smooth(Metric, Protocol):
         """The least distance over which it changes."""
 
     @property
-    def ceiling(self) -> float:
+    def max_eigenvalue(self) -> float:
         """The bound on its eigenvalues, and the scale of `solve`."""
 
-    def leeway(self, points: Tensor, velocities: Tensor) -> Tensor:
+    def time_to_encounter(self, points: Tensor, velocities: Tensor) -> Tensor:
         """Return the times ``(B, 1)`` to or since a change so brief that a step could skip it."""
+
+    @property
+    def ceiling(self) -> float:
+        """Old name of `max_eigenvalue`."""
+
+    def leeway(self, points: Tensor, velocities: Tensor) -> Tensor:
+        """Old name of `time_to_encounter`."""
 
 
 @runtime_checkable
-class Terrain(Metric, Protocol):
+class PullbackMetric(Metric, Protocol):
     """A metric that is pulled back through a map. It has valleys, and jumps at the map's kinks."""
 
     @property
@@ -107,10 +111,15 @@ class Terrain(Metric, Protocol):
         """Do as `segments` does, for paths of images ``(B, T + 1, N)``."""
 
 
+Terrain, Smooth = PullbackMetric, SmoothMetric
+
+
 def shot_groups(metric: Metric, starts: Tensor, vectors: Tensor) -> Iterator[tuple[Tensor, Metric]]:
     """Yield the rows of geodesics to step along together, and the variant that suits them."""
     # A pull-back holds a Jacobian for each.
-    size = max(1, metric.batch_size // (starts.shape[1] if isinstance(metric, Terrain) else 4))
+    size = max(
+        1, metric.batch_size // (starts.shape[1] if isinstance(metric, PullbackMetric) else 4)
+    )
     for mask, variant in metric.suited_to_shots(starts, vectors) if len(starts) else ():
         for rows in mask.nonzero()[:, 0].split(size) if mask.any() else ():
             yield rows, variant

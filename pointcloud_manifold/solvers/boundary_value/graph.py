@@ -15,7 +15,7 @@ from scipy.sparse.csgraph import dijkstra
 from torch import Tensor
 
 from pointcloud_manifold.solvers.paths import measure
-from pointcloud_manifold.solvers.protocol import Terrain
+from pointcloud_manifold.solvers.protocol import PullbackMetric
 
 #: By dimension, in grid steps: the chord, the margin beyond its ends, and the margin beside it.
 LAYOUTS = {2: (8, 2, 6), 3: (4, 1, 3)}
@@ -44,7 +44,7 @@ def _graph(dim: int, zoom: int) -> tuple[NDArray, NDArray, NDArray]:
     return nodes, tails, heads
 
 
-def graph_path(metric: Terrain, start: Tensor, end: Tensor, n_segments: int) -> Tensor:
+def graph_path(metric: PullbackMetric, start: Tensor, end: Tensor, n_segments: int) -> Tensor:
     """Return ``n_segments + 1`` nodes at even lengths along the shortest path on the grid.
 
     A plane grid that misjudges the length of that path is too coarse for the valleys: it is halved.
@@ -57,7 +57,7 @@ def graph_path(metric: Terrain, start: Tensor, end: Tensor, n_segments: int) -> 
 
 
 def _search(
-    metric: Terrain, start: Tensor, end: Tensor, n_segments: int, zoom: int
+    metric: PullbackMetric, start: Tensor, end: Tensor, n_segments: int, zoom: int
 ) -> tuple[Tensor, float]:
     dim = len(start)
     nodes, tails, heads = _graph(dim, zoom)

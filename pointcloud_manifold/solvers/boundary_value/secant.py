@@ -13,7 +13,7 @@ from pointcloud_manifold.solvers.boundary_value.energy import PathEnergy
 from pointcloud_manifold.solvers.boundary_value.geodesic import SUBDIVISIONS, GeodesicSolver, merge
 from pointcloud_manifold.solvers.lbfgs import Limits, minimize
 from pointcloud_manifold.solvers.paths import measure, resample, respace
-from pointcloud_manifold.solvers.protocol import Metric, Terrain
+from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric
 from pointcloud_manifold.solvers.result import GeodesicResult, Status
 
 _FIRST_SEGMENTS = 8
@@ -29,7 +29,7 @@ _ALWAYS_ALLOWED = 128
 
 def first_paths(metric: Metric, pairs: Tensor) -> Tensor:
     """Return a first guess of the path between each of the `pairs` ``(B, 2, dim)``."""
-    if isinstance(metric, Terrain) and pairs.shape[-1] in graph.LAYOUTS:
+    if isinstance(metric, PullbackMetric) and pairs.shape[-1] in graph.LAYOUTS:
         return torch.stack([graph.graph_path(metric, a, b, _FIRST_SEGMENTS) for a, b in pairs])
     return resample(pairs, _FIRST_SEGMENTS)
 
