@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pointcloud_manifold.decoders.freezing import TURN, frozen, kept_frozen
+from pointcloud_manifold.decoders.freezing import TURN, kept_frozen
 from pointcloud_manifold.decoders.jacobian import (
     by_forward_mode,
     by_shared_passes,
@@ -39,7 +39,6 @@ class Decoder:
         self.function, self.dim, self.shape = function, dim, shape
         with torch.inference_mode(False), torch.enable_grad():
             self._tensors = self._find_tensors()
-            self._check_scripts()
             self._check_is_a_function()
             self._choose_mode()
             self._shares_passes = dim >= _MANY_DIRECTIONS and self._can_share_passes()
@@ -150,16 +149,6 @@ class Decoder:
             if worked:
                 break
         return [torch.empty(0, dtype=dtype, device="cpu")]
-
-    def _check_scripts(self) -> None:
-        """Refuse the normalization layers that `PlainNormalization` cannot reach."""
-        with frozen(self.function) as modules:
-            names = {getattr(module, "original_name", "") for module in modules}
-        if found := sorted(x for x in names if x.startswith(("LayerNorm", "InstanceNorm"))):
-            raise ValueError(
-                f"decoder must be a plain or compiled module, got TorchScript with {found[0]}, "
-                "whose higher derivatives torch gets wrong"
-            )
 
     def _check_is_a_function(self) -> None:
         codes = self._probe().requires_grad_()

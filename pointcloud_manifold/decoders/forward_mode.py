@@ -11,8 +11,6 @@ from torch import Tensor
 from torch.autograd.forward_ad import make_dual, unpack_dual
 from torch.overrides import TorchFunctionMode
 
-from pointcloud_manifold.ops.layers.skinny import skinny_linear
-
 # fmt: off
 _KNOWN = frozenset({
     "add", "addcmul", "addmm", "baddbmm", "bmm", "cat", "clone", "contiguous", "conv1d", "conv2d",
@@ -63,7 +61,7 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.ndim != 2 or weight.numel() < 2 * values.numel():
         return make_dual(linear(values, weight, bias), linear(slopes, weight))
     # A large layer's time goes into reading its weights and writing their gradient: do so once.
-    both = skinny_linear(torch.stack([values, slopes]).flatten(0, -2), weight)
+    both = linear(torch.stack([values, slopes]).flatten(0, -2), weight)
     values, slopes = (x.view(*rows.shape[:-1], -1) for x in both.chunk(2))
     # The copies let the next layer work in place.
     return make_dual(values.clone() if bias is None else values + bias, slopes.clone())

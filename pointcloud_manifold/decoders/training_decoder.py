@@ -65,9 +65,6 @@ def decode_once(decoder: Function, codes: Tensor) -> Tensor:
 
 def _checked(decoder: Function, modules: list[nn.Module], codes: Tensor) -> Function:
     """Return `decoder`, taking codes of any dtype and with its output's shape checked."""
-    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
-        # Its normalization layers cannot be replaced, and would give wrong gradients.
-        raise ValueError("decoder must be a plain or compiled module, got TorchScript")
     weights = (x for module in modules for x in module.parameters() if x.is_floating_point())
     dtype = next(weights, codes).dtype
 

@@ -130,17 +130,3 @@ def test_the_encoder_needs_only_one_derivative():
         for encode in (OutsideTorch.apply, torch.sin)
     )
     torch.testing.assert_close(found, expected)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_scripted_decoder_is_refused():
-    decoder, codes = decoder_around(nn.GELU)
-    with pytest.raises(ValueError, match="got TorchScript"):
-        pcm.nn.IsometricRegularizer(0.3)(torch.jit.script(decoder), codes)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_latent_space_refuses_only_the_scripts_that_normalize():
-    assert Decoder(torch.jit.script(decoder_around(nn.Tanh)[0]), 3, (4, 2)).dim == 3
-    with pytest.raises(ValueError, match="TorchScript with LayerNorm"):
-        Decoder(torch.jit.script(decoder_around(NORMS["layer norm"])[0]), 3, (4, 2))

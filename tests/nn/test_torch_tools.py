@@ -6,16 +6,10 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.nn.functional import linear
 from torch.utils.flop_counter import FlopCounterMode
 
 from pointcloud_manifold.nn import FoldingNetDecoder, MLPDecoder, PointNetEncoder
-from pointcloud_manifold.nn.networks import mlp_decoder
-from pointcloud_manifold.ops.layers import skinny
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
-)
 RANDOM = {"generator": torch.Generator().manual_seed(0)}
 CODES, CLOUDS = torch.randn(4, 3, **RANDOM), torch.randn(5, 4096, 3, **RANDOM)
 ENCODER = PointNetEncoder(2, point_widths=(4, 8), **RANDOM)
@@ -26,8 +20,7 @@ DECODERS = {
 
 
 @pytest.fixture(params=DECODERS)
-def decoder(request, monkeypatch):
-    monkeypatch.setattr(skinny, "_MIN_WEIGHTS", 1)
+def decoder(request):
     return copy.deepcopy(DECODERS[request.param])
 
 
@@ -35,15 +28,14 @@ def last_stage(decoder):
     return decoder if isinstance(decoder, MLPDecoder) else decoder.folds[-1]
 
 
-def test_a_traced_or_exported_encoder_takes_other_batches():
+def test_an_exported_encoder_takes_other_batches():
     sizes = [{0: torch.export.Dim("batch")}]
     exported = torch.export.export(ENCODER, (CLOUDS[:2],), dynamic_shapes=sizes).module()
-    for module in (exported, torch.jit.trace(ENCODER, CLOUDS[:2], check_trace=False)):
-        torch.testing.assert_close(module(CLOUDS), ENCODER(CLOUDS))
+    torch.testing.assert_close(exported(CLOUDS), ENCODER(CLOUDS))
 
 
 def test_layers_are_torchs_own(decoder):
-    """Quantization, TorchScript and torch.fx go by a layer's exact type."""
+    """Quantization and torch.fx go by a layer's exact type."""
     assert {type(x) for x in decoder.modules() if isinstance(x, nn.Linear)} == {nn.Linear}
 
 
@@ -79,10 +71,3 @@ def test_forward_mode_in_a_bias_alone():
     with forward_ad.dual_level():
         found = forward_ad.unpack_dual(decode(forward_ad.make_dual(bias, bias))).tangent
     torch.testing.assert_close(found, torch.func.jvp(decode, (bias,), (bias,))[1])
-
-
-def test_untouched_layers_of_an_mlp_take_the_short_cut(monkeypatch):
-    calls, decoder = [], DECODERS["mlp"]
-    monkeypatch.setattr(mlp_decoder, "skinny_linear", lambda *x: calls.append(1) or linear(*x))
-    torch.testing.assert_close(decoder(CODES).flatten(1), decoder.output(decoder.hidden(CODES)))
-    assert len(calls) == 3
