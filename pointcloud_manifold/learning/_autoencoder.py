@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from pointcloud_manifold._validation import PathLike, RandomState
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.fisher import med_bandwidth
-from pointcloud_manifold.learning._data_set import as_data_set, check_up_axis
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._initial import start_well
 from pointcloud_manifold.learning._networks import DEFAULT_WIDTHS, Blueprint
 from pointcloud_manifold.learning._parameters import keep_arguments
-from pointcloud_manifold.learning._plan import DEFAULT_STEPS, Plan
 from pointcloud_manifold.learning._presets import preset_parameters
 from pointcloud_manifold.learning._reconstruction import LossSettings, Reconstruction
-from pointcloud_manifold.learning._run import start_run
-from pointcloud_manifold.learning._tensor_file import Format
+from pointcloud_manifold.learning.clouds import as_data_set, check_up_axis
+from pointcloud_manifold.learning.tensor_file import Format
+from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, Plan
+from pointcloud_manifold.learning.training.run import start_run
 from pointcloud_manifold.nn import Augmentation
 from pointcloud_manifold.ops.runtime.scaling import safe_unit
 

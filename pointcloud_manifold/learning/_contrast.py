@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_choice, check_count, check_flag
-from pointcloud_manifold.learning._data_set import as_data_set
-from pointcloud_manifold.learning._labelled import as_labels
 from pointcloud_manifold.learning._loss import reconstruction_loss
 from pointcloud_manifold.learning._networks import Blueprint, own_parts
-from pointcloud_manifold.learning._objective import Objective, Step, seeded_torch
-from pointcloud_manifold.learning._team import Team
+from pointcloud_manifold.learning.clouds import as_data_set
+from pointcloud_manifold.learning.labels import as_labels
+from pointcloud_manifold.learning.training.objective import Objective, Step, seeded_torch
+from pointcloud_manifold.learning.training.team import Team
 from pointcloud_manifold.nn import (
     Augmentation,
     ContrastiveLoss,

@@ -27,18 +27,18 @@ from pointcloud_manifold.learning._contrast import (
     mean_radius,
     papers_views,
 )
-from pointcloud_manifold.learning._data_set import as_data_set, check_up_axis
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._interpolation import code_path
 from pointcloud_manifold.learning._parameters import keep_arguments
-from pointcloud_manifold.learning._plan import (
+from pointcloud_manifold.learning.clouds import as_data_set, check_up_axis
+from pointcloud_manifold.learning.tensor_file import Format
+from pointcloud_manifold.learning.training.config import (
     DEFAULT_STEPS,
     Plan,
     check_augmentation,
 )
-from pointcloud_manifold.learning._run import start_run
-from pointcloud_manifold.learning._tensor_file import Format
-from pointcloud_manifold.learning._units import check_output
+from pointcloud_manifold.learning.training.run import start_run
+from pointcloud_manifold.learning.units import check_output
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss
 from pointcloud_manifold.nn.losses.contrastive import code_features
 from pointcloud_manifold.ops.layers.pooling import winning_rows

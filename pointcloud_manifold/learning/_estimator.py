@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from pointcloud_manifold._validation import as_cloud, as_shaped
 from pointcloud_manifold.learning._networks import Blueprint
 from pointcloud_manifold.learning._parameters import parameters_as_json, parameters_from_json
-from pointcloud_manifold.learning._tensor_file import under
-from pointcloud_manifold.learning._units import DecoderInUnits, EncoderInUnits, Units
+from pointcloud_manifold.learning.tensor_file import under
+from pointcloud_manifold.learning.units import DecoderInUnits, EncoderInUnits, Units
 
 if TYPE_CHECKING:
     from pointcloud_manifold.geometry import LatentSpace

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_choice, check_count
-from pointcloud_manifold.learning._objective import seeded_torch
-from pointcloud_manifold.learning._tensor_file import under
+from pointcloud_manifold.learning.tensor_file import under
+from pointcloud_manifold.learning.training.objective import seeded_torch
 from pointcloud_manifold.nn import ARCHITECTURES, MLPDecoder, PointNetEncoder, make_networks
 from pointcloud_manifold.nn.networks.layers import check_widths
 

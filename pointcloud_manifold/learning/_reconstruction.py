@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_choice, check_not_negative, check_positive
 from pointcloud_manifold.learning._loss import reconstruction_loss
-from pointcloud_manifold.learning._objective import Objective, Step
-from pointcloud_manifold.learning._plan import check_augmentation
+from pointcloud_manifold.learning.training.config import check_augmentation
+from pointcloud_manifold.learning.training.objective import Objective, Step
 from pointcloud_manifold.nn import IsometricRegularizer
 from pointcloud_manifold.ops.runtime import dispatch
 

@@ -12,10 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import PathLike, RandomState
-from pointcloud_manifold.learning._data_set import as_data_set
-from pointcloud_manifold.learning._labelled import positions
 from pointcloud_manifold.learning._networks import check_given_again, load_weights, saved_dtype
-from pointcloud_manifold.learning._objective import Objective, Step
 from pointcloud_manifold.learning._parameters import (
     from_json,
     keep_arguments,
@@ -23,11 +20,14 @@ from pointcloud_manifold.learning._parameters import (
     parameters_from_json,
     to_json,
 )
-from pointcloud_manifold.learning._part_scores import as_categories, as_parts, part_iou
-from pointcloud_manifold.learning._plan import DEFAULT_STEPS, Plan
-from pointcloud_manifold.learning._run import start_run
-from pointcloud_manifold.learning._tensor_file import Format, under
-from pointcloud_manifold.learning._units import EncoderInUnits, Units, check_output
+from pointcloud_manifold.learning.clouds import as_data_set
+from pointcloud_manifold.learning.evaluation.part_scores import as_categories, as_parts, part_iou
+from pointcloud_manifold.learning.labels import positions
+from pointcloud_manifold.learning.tensor_file import Format, under
+from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, Plan
+from pointcloud_manifold.learning.training.objective import Objective, Step
+from pointcloud_manifold.learning.training.run import start_run
+from pointcloud_manifold.learning.units import EncoderInUnits, Units, check_output
 from pointcloud_manifold.nn import SegmentationHead, SharedMLPEncoder
 
 _FORMAT = Format("saved PartSegmenter", 1)

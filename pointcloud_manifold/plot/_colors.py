@@ -10,7 +10,7 @@ from scipy.special import softmax
 from torch import Tensor
 
 from pointcloud_manifold._validation import check_positive
-from pointcloud_manifold.learning._labelled import as_labels
+from pointcloud_manifold.learning.labels import as_labels
 from pointcloud_manifold.plot._canvas import as_array
 
 

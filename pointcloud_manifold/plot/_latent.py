@@ -12,7 +12,7 @@ from matplotlib.collections import PathCollection
 from matplotlib.lines import Line2D
 
 from pointcloud_manifold._validation import check_count, check_positive
-from pointcloud_manifold.learning._distortion import latent_dim, metric_matrices
+from pointcloud_manifold.learning.evaluation.distortion import latent_dim, metric_matrices
 from pointcloud_manifold.ops.neighbors.sampling import farthest_points
 from pointcloud_manifold.plot._canvas import as_like, as_points, canvas, include, is_solid
 from pointcloud_manifold.plot._colors import as_palette, name_classes

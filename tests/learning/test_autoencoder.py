@@ -12,7 +12,7 @@ from pointcloud_manifold.datasets import make_shapes
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.fisher import med, med_bandwidth
 from pointcloud_manifold.learning import PointCloudAutoencoder
-from pointcloud_manifold.learning._run import shuffled_batches
+from pointcloud_manifold.learning.training.run import shuffled_batches
 
 
 def small(**settings):

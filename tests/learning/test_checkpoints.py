@@ -10,7 +10,7 @@ import safetensors.torch
 from torch import nn
 
 from pointcloud_manifold.learning import PointCloudAutoencoder
-from pointcloud_manifold.learning._optimization import Optimization
+from pointcloud_manifold.learning.training._optimization import Optimization
 from pointcloud_manifold.nn import Augmentation, IsometricRegularizer, make_networks
 from pointcloud_manifold.nn.losses.contrastive import TEMPERATURES
 from tests.learning.models import (

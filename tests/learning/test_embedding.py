@@ -14,7 +14,7 @@ from pointcloud_manifold.datasets import CloudSet, make_part_set
 from pointcloud_manifold.distances import chamfer, earth_movers, pairwise_sliced_wasserstein
 from pointcloud_manifold.learning import PointCloudAutoencoder, WassersteinEmbedding, surface_noise
 from pointcloud_manifold.learning._contrast import Contrast
-from pointcloud_manifold.learning._optimization import Optimization
+from pointcloud_manifold.learning.training._optimization import Optimization
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss
 from tests.learning.models import (
     CLOUDS,

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.learning import _distortion, gmm_clustering, latent_distortion
+from pointcloud_manifold.learning import gmm_clustering, latent_distortion
+from pointcloud_manifold.learning.evaluation import distortion as _distortion
 
 
 def test_clusters_of_points_score_as_worked_by_hand():

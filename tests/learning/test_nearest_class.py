@@ -4,12 +4,12 @@ import torch
 
 import pointcloud_manifold as pcm
 from pointcloud_manifold.learning import (
-    _nearest_class,
     class_distances,
     class_retention,
     nearest_class,
 )
-from pointcloud_manifold.learning._chamfer_bounds import ChamferBounds
+from pointcloud_manifold.learning.evaluation import nearest_class as _nearest_class
+from pointcloud_manifold.learning.evaluation._chamfer_bounds import ChamferBounds
 
 
 def all_chamfers(a, b):

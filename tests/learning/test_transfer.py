@@ -7,12 +7,12 @@ from sklearn.svm import LinearSVC
 
 import pointcloud_manifold as pcm
 from pointcloud_manifold.learning import (
-    _transfer,
     few_label_transfer,
     noise_transfer,
     svm_transfer,
 )
-from pointcloud_manifold.learning._svm import fit_svm
+from pointcloud_manifold.learning.evaluation import transfer as _transfer
+from pointcloud_manifold.learning.evaluation._svm import fit_svm
 
 
 def blobs(n=150, dim=6, n_classes=4, seed=0):

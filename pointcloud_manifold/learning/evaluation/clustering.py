@@ -9,7 +9,7 @@ from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score, s
 from sklearn.mixture import GaussianMixture
 
 from pointcloud_manifold._validation import RandomState, as_generator, check_count
-from pointcloud_manifold.learning._labelled import as_codes, as_labels, as_training_codes, spread
+from pointcloud_manifold.learning.labels import as_codes, as_labels, as_training_codes, spread
 
 #: Test codes lie within so many spreads of the training codes, or their squares might overflow.
 _MAX_REACH = 1e40

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pointcloud_manifold.learning._team import Team
+from pointcloud_manifold.learning.training.team import Team
 
 
 class Step:

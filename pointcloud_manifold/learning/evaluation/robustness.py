@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pointcloud_manifold._validation import RandomState, as_generator, check_count
-from pointcloud_manifold.learning._transfer import (
+from pointcloud_manifold.learning.evaluation.transfer import (
     TransferScore,
     check_costs,
     check_share,

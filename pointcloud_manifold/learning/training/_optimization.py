@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.learning._objective import Objective
-from pointcloud_manifold.learning._plan import Plan
-from pointcloud_manifold.learning._tensor_file import under
+from pointcloud_manifold.learning.tensor_file import under
+from pointcloud_manifold.learning.training.config import Plan
+from pointcloud_manifold.learning.training.objective import Objective
 
 
 class Optimization:

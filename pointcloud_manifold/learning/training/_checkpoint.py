@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._atomic import remove_drafts
-from pointcloud_manifold.learning._tensor_file import Format
+from pointcloud_manifold.learning.tensor_file import Format
 
 _FORMAT = Format("training checkpoint", 1)
 

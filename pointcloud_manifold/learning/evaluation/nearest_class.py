@@ -9,8 +9,8 @@ from torch import Tensor
 
 from pointcloud_manifold._validation import as_cloud
 from pointcloud_manifold.distances import chamfer
-from pointcloud_manifold.learning._chamfer_bounds import ChamferBounds
-from pointcloud_manifold.learning._labelled import as_labels, positions
+from pointcloud_manifold.learning.evaluation._chamfer_bounds import ChamferBounds
+from pointcloud_manifold.learning.labels import as_labels, positions
 from pointcloud_manifold.ops.runtime.scaling import safe_unit
 
 _CLOUDS_AT_ONCE = 256

@@ -8,14 +8,14 @@ import numpy as np
 from sklearn.metrics import recall_score
 
 from pointcloud_manifold._validation import RandomState, as_generator, check_choice, check_positive
-from pointcloud_manifold.learning._labelled import (
+from pointcloud_manifold.learning.evaluation._svm import fit_svm, predict_svm
+from pointcloud_manifold.learning.labels import (
     as_codes,
     as_labels,
     as_training_codes,
     positions,
     spread,
 )
-from pointcloud_manifold.learning._svm import fit_svm, predict_svm
 
 #: The values of C that each protocol chooses from.
 COSTS = {"rescaled": tuple(4.0**k for k in range(-1, 7)), "paper": (1.0,)}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from pointcloud_manifold.learning._plan import Plan
+from pointcloud_manifold.learning.training.config import Plan
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ def launched(plan: Plan, batch_size: int) -> Iterator[Team]:
         if hardware == {"accelerator": "cpu", "devices": "1", "num_nodes": "1"}:
             yield Team()
         else:  # Importing Lightning takes seconds.
-            from pointcloud_manifold.learning._devices import launched_fabric
+            from pointcloud_manifold.learning.training._launch import launched_fabric
 
             with launched_fabric(plan, batch_size) as fabric:
                 yield Team(fabric, plan.has_users_modules)

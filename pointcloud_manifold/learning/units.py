@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import all_finite
-from pointcloud_manifold.learning._labelled import check_spread
+from pointcloud_manifold.learning.labels import check_spread
 from pointcloud_manifold.nn import MLPDecoder
 
 #: Clouds whose centroids scatter by more than this many cloud radii draw a warning.

@@ -14,20 +14,20 @@ from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from pointcloud_manifold._validation import as_generator
-from pointcloud_manifold.learning._checkpoint import (
+from pointcloud_manifold.learning.clouds import as_data_set
+from pointcloud_manifold.learning.tensor_file import copied, under
+from pointcloud_manifold.learning.training._checkpoint import (
     Checkpoint,
     State,
     differences,
     digest,
     identify,
 )
-from pointcloud_manifold.learning._data_set import as_data_set
-from pointcloud_manifold.learning._objective import Objective, Step, seeded_torch
-from pointcloud_manifold.learning._optimization import Optimization
-from pointcloud_manifold.learning._plan import Plan
-from pointcloud_manifold.learning._team import Team, launched
-from pointcloud_manifold.learning._tensor_file import copied, under
-from pointcloud_manifold.learning._units import Units
+from pointcloud_manifold.learning.training._optimization import Optimization
+from pointcloud_manifold.learning.training.config import Plan
+from pointcloud_manifold.learning.training.objective import Objective, Step, seeded_torch
+from pointcloud_manifold.learning.training.team import Team, launched
+from pointcloud_manifold.learning.units import Units
 
 #: A run has diverged if it ends at this many times its first loss, which is of order one.
 _RUNAWAY = 1e6

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from pointcloud_manifold.learning._labelled import as_label_array, as_labels
+from pointcloud_manifold.learning.labels import as_label_array, as_labels
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pointcloud_manifold._validation import as_real
-from pointcloud_manifold.learning._labelled import as_codes
+from pointcloud_manifold.learning.labels import as_codes
 
 _ENTRIES_AT_ONCE = 2**20
 

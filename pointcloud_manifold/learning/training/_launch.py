@@ -18,7 +18,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from torch import distributed
 
-from pointcloud_manifold.learning._plan import Plan
+from pointcloud_manifold.learning.training.config import Plan
 
 _BANNER_LOGGERS = (
     "lightning.pytorch.utilities.rank_zero",

@@ -1,0 +1,1 @@
+"""Scores of codes, decoded clouds and segmentations. They can judge any model."""
