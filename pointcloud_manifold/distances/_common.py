@@ -4,9 +4,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pointcloud_manifold._validation import as_cloud, check_positive, flatten_batches
+from pointcloud_manifold._validation import check_positive, flatten_batches
 from pointcloud_manifold.ops.neighbors.gaps import matched_gaps
 from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways
+from pointcloud_manifold.ops.runtime.inputs import as_input_cloud
 from pointcloud_manifold.ops.runtime.scaling import magnitude
 
 
@@ -14,7 +15,7 @@ def as_pairs(
     a: Tensor | ArrayLike, b: Tensor | ArrayLike
 ) -> tuple[tuple[int, ...], Tensor, Tensor]:
     """Return the common batch shape, and the clouds as ``(B, n, D)`` and ``(B, m, D)``."""
-    a, b = as_cloud(a, "a"), as_cloud(b, "b")
+    a, b = as_input_cloud(a, "a"), as_input_cloud(b, "b")
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(
             f"a and b must have shapes (..., n, D) and (..., m, D) with the same D, got "
