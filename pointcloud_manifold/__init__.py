@@ -5,9 +5,5 @@ Names load on first use, so code that only trains never imports geomstats.
 
 import lazy_loader
 
-from pointcloud_manifold.ops.runtime import openmp
-
 __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-
-openmp.survive_forks()

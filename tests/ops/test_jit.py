@@ -1,4 +1,6 @@
-import importlib.util
+"""The disk cache of kernels. It builds on Numba's private names: these tests show if they move."""
+
+import importlib
 import sys
 import tempfile
 
@@ -6,78 +8,96 @@ import numba
 import numpy as np
 import pytest
 
-from pointcloud_manifold.ops.runtime import jit
+from pointcloud_manifold import ops
+from pointcloud_manifold.ops.runtime import numba_cache
 
-KERNEL = """
+SOURCES = {
+    "sample": """
 from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.sample_direct import OFFSET
 
 @jit()
 def first(x):
-    return x[0]
-"""
+    return x[0] + OFFSET
+""",
+    "sample_direct": "from pointcloud_manifold.ops.sample_indirect import OFFSET",
+    "sample_indirect": "OFFSET = 0",
+}
 
 
 @pytest.fixture
-def ops(tmp_path, monkeypatch):
-    """A folder that stands for ``ops``, with a kernel's module in it."""
-    folder = tmp_path / "pointcloud_manifold" / "ops"
-    folder.mkdir(parents=True)
-    (folder / "sample.py").write_text(KERNEL)
-    (folder / "runtime").mkdir()
-    (folder / "runtime" / "jit.py").write_text("from pointcloud_manifold.ops.inlined import x")
-    (folder / "inlined.py").write_text("x = 1")
-    monkeypatch.setattr(jit, "_ROOT", tmp_path)
-    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    yield folder
-    jit._stamp.cache_clear()
+def start(tmp_path, monkeypatch):
+    """A function that imports a kernel as a new process would, from an installation's folder."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    installed = list(ops.__path__)
 
-
-@pytest.fixture
-def start(ops, monkeypatch):
-    """A function that gives the kernel as a new process would find it."""
-
-    def start():
-        jit._stamp.cache_clear()
-        name = "pointcloud_manifold.ops.sample"
-        spec = importlib.util.spec_from_file_location(name, ops / "sample.py")
-        module = importlib.util.module_from_spec(spec)
-        monkeypatch.setitem(sys.modules, name, module)
-        spec.loader.exec_module(module)
-        return module.first
+    def start(folder="package", **changed):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        for name, source in (SOURCES | changed).items():
+            (tmp_path / folder / f"{name}.py").write_text(source)
+            sys.modules.pop(f"{ops.__name__}.{name}", None)
+        monkeypatch.setattr(ops, "__path__", [*installed, str(tmp_path / folder)])
+        numba_cache._source_hash.cache_clear()
+        return importlib.import_module(f"{ops.__name__}.sample").first
 
     return start
 
 
-def compilations(kernel, dtype=np.float64):
-    assert kernel(np.array([3, 4], dtype)) == 3
+def compilations(kernel, dtype=np.float64, expected=3):
+    assert kernel(np.array([3, 4], dtype)) == expected
     return sum(kernel.stats.cache_misses.values())
 
 
-def test_each_signature_has_its_own_file_outside_the_package_and_no_index(ops, start, tmp_path):
+def test_each_signature_has_its_own_file_and_there_is_no_index(start, tmp_path):
     assert compilations(start()) == compilations(start(), np.int32) == 1
-    assert [path.suffix for path in tmp_path.rglob("*.nb?")] == [".nbc", ".nbc"]
-    assert not list(ops.rglob("*.nb?"))
+    files = [(path.parent, path.suffix) for path in tmp_path.rglob("*.nb?")]
+    assert files == [(tmp_path / "cache" / "pointcloud_manifold", ".nbc")] * 2
     assert compilations(start()) == compilations(start(), np.int32) == 0
 
 
-def test_a_change_two_imports_away_compiles_again(ops, start):
+@pytest.mark.skipif(sys.platform != "linux", reason="the user's cache is elsewhere")
+def test_installations_share_the_users_cache(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user"))
+    assert [compilations(start("one")), compilations(start("another"))] == [1, 0]
+    assert len(list((tmp_path / "user").rglob("*.nbc"))) == 1
+
+
+def test_a_change_two_imports_away_compiles_again(start):
     assert compilations(start()) == 1
-    (ops / "inlined.py").write_text("x = 2")
+    assert compilations(start(sample_indirect="OFFSET = 2"), expected=5) == 1
+    assert compilations(start(sample_indirect="OFFSET = 2"), expected=5) == 0
+
+
+def flip_a_bit(data, index):
+    return data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda data: b"", id="empty"),
+        pytest.param(lambda data: data[: len(data) // 2], id="truncated"),
+        pytest.param(lambda data: flip_a_bit(data, 3), id="a bit of the checksum"),
+        pytest.param(lambda data: flip_a_bit(data, len(data) // 4), id="a bit of the code"),
+    ],
+)
+def test_a_damaged_file_is_compiled_again_and_replaced(start, tmp_path, damage):
+    assert compilations(start()) == 1
+    (file,) = tmp_path.rglob("*.nbc")
+    file.write_bytes(damage(file.read_bytes()))
     assert [compilations(start()), compilations(start())] == [1, 0]
 
 
-def test_kernels_run_where_nothing_can_be_written(start, monkeypatch):
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [(tempfile, "TemporaryFile"), (numba_cache, "replacing")],
+    ids=["no folder passes Numba's probe", "the disk is full"],
+)
+def test_kernels_run_where_nothing_can_be_written(start, monkeypatch, module, name):
     def refuse(*args, **kwargs):
-        raise PermissionError
+        raise OSError
 
-    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)  # Numba's probe of a folder.
-    assert compilations(start()) == compilations(start()) == 1
-
-
-def test_kernels_run_on_a_full_disk(start, monkeypatch):
-    def refuse(path):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(jit, "replacing", refuse)
+    monkeypatch.setattr(module, name, refuse)
     assert compilations(start()) == compilations(start()) == 1

@@ -4,12 +4,17 @@ import torch
 
 from pointcloud_manifold.ops.runtime import threads
 
+pytestmark = pytest.mark.usefixtures("_threads")
 
-@pytest.fixture(params=["this process", "a forked child", "one thread"], autouse=True)
-def process(request, monkeypatch):
-    if request.param == "a forked child":
-        monkeypatch.setattr(threads, "_team_process", -1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 if request.param == "one thread" else 2)
+
+@pytest.fixture(params=["two threads", "two threads without OpenMP", "one thread"])
+def _threads(request, monkeypatch):
+    if request.param.endswith("without OpenMP"):
+        monkeypatch.setattr(threads, "_openmp", lambda: None)
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if request.param == "one thread" else 2)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("n_jobs", [0, 1, 5, 1000])
@@ -30,7 +35,7 @@ def test_an_error_reaches_the_caller(error):
         threads.parallel_for(task, 100, 1.0)
 
 
-def test_long_work_comes_in_pieces_between_which_ctrl_c_is_heard():
+def test_long_work_comes_in_short_pieces_so_that_ctrl_c_can_stop_it():
     sizes = []
     threads.parallel_for(lambda start, stop: sizes.append(stop - start), 10_000, seconds=100.0)
     assert max(sizes) <= 10

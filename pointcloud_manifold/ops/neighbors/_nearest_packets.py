@@ -4,10 +4,10 @@ Both clouds get a tree. A leaf of the queries' tree is a *packet* of close point
 targets' tree as one: it enters a box if any of its lanes could find a nearer point there.
 The same two trees serve the opposite direction.
 
-Boxes bound poorly when all targets are about equally far, as from a blob within a sphere. If the
-queries lie in a ball around c that holds no target, there is a second bound: with u = q - c and
-s = t - c, the squared distance is ``|s|^2 + u.(u - 2 s)``. A node knows its least ``|s|^2``, and
-its box bounds the rest, which is small.
+Bounding boxes prune poorly when all targets are about equally far, as from an untrained decoder's
+blob to a surface around it. If the queries lie in a ball around c that holds no target, there is a
+second lower bound. With u = q - c and s = t - c, the squared distance is ``|s|^2 + u.(u - 2 s)``.
+Each node stores its smallest ``|s|^2``, its *clearance*, and its box bounds the small second term.
 """
 
 from typing import Any
@@ -38,7 +38,8 @@ from pointcloud_manifold.ops.runtime.simd import (
 from pointcloud_manifold.ops.runtime.simd_math import least, most
 from pointcloud_manifold.ops.runtime.threads import parallel_for
 
-#: Differences of coordinates that one call of the kernel may take if no box is passed over.
+#: The most coordinate differences in one call of the kernel, even if no box can be pruned. Python
+#: notices Ctrl-C only between calls.
 _WORST_CASE = 2**31
 
 
@@ -49,7 +50,7 @@ def search(queries: Trees, targets: Trees) -> NDArray:
     centres = np.empty((n_clouds, dim), queries.leaves.dtype)
     clearances = np.empty(targets.nodes.shape[:2], centres.dtype)
     shrink = 1 - 8 * dim * float(np.finfo(centres.dtype).eps)  # More than the bound's rounding.
-    _clear(queries.nodes, targets.leaves, targets.spans, shrink, centres, clearances)
+    _find_clearances(queries.nodes, targets.leaves, targets.spans, shrink, centres, clearances)
     step = max(1, _WORST_CASE // (LEAF * targets.leaves[0].size))
 
     def task(start: int, stop: int) -> None:
@@ -62,7 +63,7 @@ def search(queries: Trees, targets: Trees) -> NDArray:
 
 
 @kernel
-def _clear(
+def _find_clearances(
     query_nodes: NDArray,
     leaves: NDArray,
     spans: NDArray,
@@ -97,6 +98,7 @@ def _clear(
 
 @inline
 def _to_box(own: Any, box: Any, dim: int) -> Any:
+    """Return the squared distances from the points of the packet `own` to a box."""
     total = full(load(own, 0), 0)
     for axis in range(dim):
         x = load(own, axis * LEAF)
@@ -107,6 +109,7 @@ def _to_box(own: Any, box: Any, dim: int) -> Any:
 
 @inline
 def _from_centre(own: Any, box: Any, centre: Any, clearance: float, dim: int) -> Any:
+    """Return the second lower bound on the squared distances from a packet to a node."""
     total = full(load(own, 0), clearance)
     for axis in range(dim):
         u = load(own, axis * LEAF) - centre[axis]
@@ -117,6 +120,7 @@ def _from_centre(own: Any, box: Any, centre: Any, clearance: float, dim: int) ->
 
 @inline
 def _scan_leaf(own: Any, leaf: Any, labels: Any, best: Any, found: Any, dim: int) -> Any:
+    """Return a packet's `best` squared distances and the rows `found`, after one more leaf."""
     for lane in range(0, LEAF, 2):
         x = load(own, 0)
         a, b = x - leaf[lane], x - leaf[lane + 1]
@@ -134,7 +138,7 @@ def _scan_leaf(own: Any, leaf: Any, labels: Any, best: Any, found: Any, dim: int
 
 @inline
 def _walk(own: Any, box: Any, tree: Any, ball: Any, n_leaves: int, dim: int) -> Any:
-    """Return the rows of the nearest targets to the packet `own`, which fills `box`."""
+    """Return the rows of the nearest targets to the packet `own`, with bounding box `box`."""
     (points, labels, records, spans), (centre, clear) = tree, ball
     best, found = full(load(own, 0), np.inf), load(labels, 0)
     pending, apart = stack(spans, MAX_DEPTH), clear[1] > 0
@@ -163,7 +167,7 @@ def _walk(own: Any, box: Any, tree: Any, ball: Any, n_leaves: int, dim: int) -> 
 
 @inline
 def _repeats(box: Any, dim: int) -> bool:
-    """Whether this leaf and the one before it hold a single point between them."""
+    """Whether this leaf and the previous one hold only copies of one and the same point."""
     before = advance(box, -BOX - 2 * dim)
     for axis in range(dim):
         if not box[axis] == box[dim + axis] == before[axis] == before[dim + axis]:

@@ -1,4 +1,9 @@
-"""Balanced k-d trees whose leaves are SIMD vectors, built by Numba."""
+"""Balanced k-d trees whose leaves are SIMD vectors, built by Numba.
+
+Each leaf holds `LEAF` points, stored coordinate by coordinate, so that one instruction handles a
+coordinate of all of them. A node is split at the median of its widest axis, rounded to whole
+leaves. The shape of the tree therefore depends only on the number of points.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -23,17 +28,18 @@ from pointcloud_manifold.ops.runtime.simd_math import least, most
 from pointcloud_manifold.ops.runtime.threads import parallel_for
 
 LEAF = WIDE
-#: A node's record: where it is cut and on which axis, then its box's lower and upper corners.
+#: Offsets in a node's record: the split's value and axis, then the lower and the upper corner of
+#: the bounding box.
 CUT, AXIS, BOX = 0, 1, 2
 MAX_DEPTH = 64
-#: Of a larger tree, parts of about this many leaves are built at a time.
+#: A large tree is built in subtrees of about this many leaves, each of which is one thread's job.
 _LEAVES_AT_ONCE = 2**10
 
 
 class Trees(NamedTuple):
     """A tree of L leaves on each cloud: node 1 is the root, and k has children 2k and 2k + 1."""
 
-    leaves: NDArray  #: (B, L, D, LEAF) the points, filled up with repeats; D is at least 3
+    leaves: NDArray  #: (B, L, D, LEAF) the points, padded with the last one; D is at least 3
     rows: NDArray  #: (B, L * LEAF) their rows in the cloud
     nodes: NDArray  #: (B, 2 L, BOX + 2 D)
     spans: NDArray  #: (2 L, 2) each node's first leaf, and how many it has
@@ -52,7 +58,7 @@ def build(clouds: NDArray) -> Trees:
     )
     _lay_out(arrays[-1])
     clouds, per_level = np.ascontiguousarray(clouds), 1e-9 * arrays[0].size
-    # The top levels are cut one by one, so that all threads have work and Ctrl-C is heard.
+    # Split the top levels one at a time, so that all threads have work and Ctrl-C can stop it.
     width = 1
     while width * _LEAVES_AT_ONCE < n_leaves:
         task = functools.partial(_build, clouds, *arrays, width, False)
@@ -65,6 +71,7 @@ def build(clouds: NDArray) -> Trees:
 
 @kernel
 def _lay_out(spans: NDArray) -> None:
+    """Write each node's first leaf and number of leaves."""
     n_leaves = len(spans) // 2
     for node in range(2 * n_leaves - 1, 0, -1):
         spans[node, 1] = spans[2 * node, 1] + spans[2 * node + 1, 1] if node < n_leaves else 1
@@ -75,8 +82,8 @@ def _lay_out(spans: NDArray) -> None:
 
 
 @inline
-def _measure(points: Any, n_leaves: int, dim: int, record: Any) -> int:
-    """Write the box around some leaves into `record`, and return its widest axis."""
+def _bounding_box(points: Any, n_leaves: int, dim: int, record: Any) -> int:
+    """Write the bounding box of some leaves into `record`, and return its widest axis."""
     lower, upper, widest = advance(record, BOX), advance(record, BOX + dim), 0
     for axis in range(dim):
         low = high = load(points, axis * LEAF)
@@ -90,9 +97,10 @@ def _measure(points: Any, n_leaves: int, dim: int, record: Any) -> int:
 
 @inline
 def _select(keys: Any, size: int, rank: int, low: float, high: float) -> tuple[float, float]:
-    """Return the `keys` of ranks `rank` - 1 and `rank`, or twice the latter if it has equals.
+    """Return the `keys` of ranks `rank` - 1 and `rank`, both of which lie in [low, high].
 
-    This narrows their range by counting, which moves nothing and has no branch to mispredict.
+    The interval shrinks by counting the keys below a pivot. Unlike quickselect, that moves no data
+    and has no branch to mispredict.
     """
     n_below, n_up_to, like, turn = 0, size, load(keys, 0), 0
     while low < high:
@@ -124,12 +132,12 @@ def _misplaced(keys: Any, size: int, n_left: int, last: float, cut: float, place
     for first in range(0, n_left, LEAF):
         for i in range(first, first + LEAF):
             places[n_high] = i
-            n_high += keys[i] > last  # A branch would be a coin toss.
+            n_high += keys[i] > last  # A branch here would be mispredicted half the time.
     for first in range(n_left, size, LEAF):
         for i in range(first, first + LEAF):
             right[n_low] = i
             n_low += keys[i] < cut
-    # Keys equal to the cut may lie on either side, and make up the shorter list.
+    # Keys equal to the cut may lie on either side, so they fill up the shorter list.
     i = 0 if n_high < n_low else n_left
     while n_high < n_low:
         places[n_high] = i
@@ -153,6 +161,7 @@ def _swap(points: Any, labels: Any, left: Any, right: Any, count: int, dim: int)
 
 @inline
 def _fill(cloud: NDArray, points: Any, labels: Any, n_leaves: int, dim: int) -> None:
+    """Copy a cloud into the leaves in its own order, padding missing coordinates with zeros."""
     for leaf in range(n_leaves):
         for lane in range(LEAF):
             labels[leaf * LEAF + lane] = min(leaf * LEAF + lane, len(cloud) - 1)
@@ -175,7 +184,7 @@ def _build(
     begin: int,
     end: int,
 ) -> None:
-    """Cut nodes of the level that has `width` of them, and with `descend` all below them too."""
+    """Split nodes of the level that has `width` nodes, and with `descend` their subtrees too."""
     _, n_leaves, dim, _ = leaves.shape
     room = spans[width, 1] * LEAF
     spare, spare_places = np.empty(room, leaves.dtype), np.empty(room, np.int32)
@@ -190,7 +199,7 @@ def _build(
             first, count = spans[node, 0], spans[node, 1]
             points = advance(all_points, first * dim * LEAF)
             record = advance(records, node * (BOX + 2 * dim))
-            axis = _measure(points, count, dim, record)
+            axis = _bounding_box(points, count, dim, record)
             if node < n_leaves:
                 for leaf in range(count):
                     store(keys, leaf * LEAF, load(points, (leaf * dim + axis) * LEAF))
@@ -212,4 +221,4 @@ def _build(
             if node == top:
                 break
             node += 1
-    spare[:1], spare_places[:1] = 0, 0  # Keeps them alive behind their pointers.
+    spare[:1], spare_places[:1] = 0, 0  # Or Numba frees them while the pointers are in use.

@@ -4,6 +4,8 @@ A caller says how many numbers one item needs in temporary arrays. The sizes of 
 here alone.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,6 +14,8 @@ from torch import Tensor
 #: How many numbers the temporary arrays of a chunk may hold. On the CPU they fit either a core's
 #: cache or a modest share of memory. Other devices get large chunks, since each costs launches.
 _CACHE_ENTRIES, _CPU_ENTRIES, _DEVICE_ENTRIES = 2**18, 2**22, 2**26
+#: A matrix product with fewer rows than this spends most of its time reading the other factor.
+_MIN_ROWS = 128
 
 _CPU = torch.device("cpu")
 
@@ -42,3 +46,17 @@ def map_chunks(
     if len(pieces) == 1:
         return function(*tensors)
     return torch.cat([function(*(tensor[piece] for tensor in tensors)) for piece in pieces])
+
+
+def blocks(
+    n_clouds: int, n_rows: int, entries_each: int, device: torch.device = _CPU
+) -> list[tuple[slice, slice]]:
+    """Split a batched matrix product into blocks ``(clouds, rows)``, which fit the CPU's cache.
+
+    Each row of each cloud needs `entries_each` temporary numbers. A block is several whole clouds,
+    or some of the rows of one.
+    """
+    n_parts = math.ceil(n_rows / max(_MIN_ROWS, chunk_size(entries_each, device, in_cache=True)))
+    rows = [slice(i * n_rows // n_parts, (i + 1) * n_rows // n_parts) for i in range(n_parts)]
+    clouds = chunks(n_clouds, n_rows * entries_each, device, in_cache=True) if n_clouds else []
+    return list(itertools.product(clouds, rows))

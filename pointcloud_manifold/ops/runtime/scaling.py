@@ -1,4 +1,4 @@
-"""Powers of two to divide by, which is exact and keeps the squares of any units in range."""
+"""Scaling by powers of two, which is exact, and keeps powers of the data from overflowing."""
 
 import math
 
@@ -10,8 +10,8 @@ _ORDINARY = 2.0**20
 
 
 def magnitude(values: Tensor) -> Tensor:
-    """Return a power of two ``(B, 1, 1)`` near the largest size among `values` ``(B, n, D)``."""
-    largest = values.detach().abs().amax((1, 2), keepdim=True)
+    """Return a power of two ``(..., 1, 1)`` near the largest of ``abs(values)`` ``(..., n, D)``."""
+    largest = values.detach().abs().amax((-2, -1), keepdim=True)
     return (largest / 2).clamp(min=torch.finfo(values.dtype).tiny).log2().floor().exp2()
 
 

@@ -16,7 +16,7 @@ from numba.extending import intrinsic, models, overload, register_model
 #: Lanes of a narrow vector, and of a wide one: two narrow ones side by side.
 LANES = 8
 WIDE = 2 * LANES
-#: Bytes in the vector of `load_line`: two of AVX2's registers, in either precision.
+#: Bytes in a cache line, which `load_line` reads: 16 numbers in float32, or 8 in float64.
 LINE = 8 * LANES
 _INT = ir.IntType(32)
 
@@ -37,7 +37,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
-    """Emit the vector of these `lanes` of two vectors laid end to end."""
+    """Emit the instruction that picks `lanes` from the concatenation of two vectors."""
     mask = ir.Constant(ir.VectorType(_INT, len(lanes)), list(lanes))
     return builder.shuffle_vector(first, second, mask)
 
@@ -75,7 +75,7 @@ def advance(_: Any, pointer: Any, count: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def stack(_: Any, like: Any, size: Any) -> Any:
-    """Return `size` (a constant) uninitialized elements of stack, of `like`'s type."""
+    """Allocate `size` (a constant) uninitialized elements on the stack, of the type of `like`."""
 
     def build(context: Any, builder: Any, _: Any, __: Any) -> Any:
         element = context.get_value_type(like.dtype)
@@ -88,6 +88,8 @@ def stack(_: Any, like: Any, size: Any) -> Any:
 
 
 def _loader(width: int) -> Any:
+    """Return an intrinsic that reads `width` numbers at ``pointer[index:]`` as a vector."""
+
     @intrinsic
     def load(_: Any, pointer: Any, index: Any) -> Any:
         kind = Vector(pointer.dtype, width)
@@ -185,6 +187,8 @@ def count_less(_: Any, left: Any, right: Any) -> Any:
 
 
 def _extreme(comparison: str) -> Any:
+    """Return an intrinsic that reduces a vector to its smallest or its largest lane."""
+
     @intrinsic
     def extreme(_: Any, vector: Any) -> Any:
         def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
@@ -204,6 +208,8 @@ highest = _extreme(">")
 
 
 def _define(instruction: str, *operators: Callable[..., Any]) -> None:
+    """Make Python's `operators` compile to an LLVM `instruction` on vectors."""
+
     @intrinsic
     def emit(_: Any, left: Any, right: Any) -> Any:
         def build(context: Any, builder: Any, _: Any, args: Any) -> Any:

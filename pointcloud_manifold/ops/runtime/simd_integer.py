@@ -1,4 +1,4 @@
-"""Vectors of integers and masks of bits, to go with the vectors of `_simd`."""
+"""Integer vectors and bit masks, to go with the vectors of `simd`."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ def bits_at_most(_: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def lowest_bit(_: Any, bits: Any) -> Any:
-    """Return the place of the lowest bit that is set, or 64 if none is."""
+    """Return the position of the lowest bit that is set, or 64 if none is."""
 
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))
@@ -65,7 +65,7 @@ def count_bits(_: Any, bits: Any) -> Any:
 
 @intrinsic
 def store_truncated(_: Any, pointer: Any, index: Any, vector: Any) -> Any:
-    """Write an int32 `vector` at ``pointer[index:]``, whose integers may be shorter."""
+    """Write an int32 `vector` at ``pointer[index:]``, cut to the pointer's integer type."""
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
         kind = ir.VectorType(context.get_value_type(pointer.dtype), vector.width)
@@ -90,7 +90,7 @@ def integer_max(_: Any, left: Any, right: Any) -> Any:
 def add_pair_products(_: Any, total: Any, left: Any, right: Any) -> Any:
     """Return `total` plus, in each int32 lane, the inner product of two pairs of int16.
 
-    LLVM makes one multiplication of this on x86 (``pmaddwd``), where floats would need two.
+    On x86 this compiles to one multiplication (``pmaddwd``), where floats would need two.
     """
 
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Elementary functions of the vectors of `_simd`."""
+"""Elementary functions of the vectors of `simd`."""
 
 import math
 from typing import Any
@@ -12,8 +12,10 @@ from pointcloud_manifold.ops.runtime.simd import full, where_less
 
 #: `exp` raises lower exponents to this, so that products with it do not become subnormal.
 _LEAST_EXPONENT = -300.0
-#: A sum with this is rounded to an integer, and ends in the bits of that power of two's exponent.
+#: Adding this rounds a number to an integer k, and leaves the exponent field of 2**k in the
+#: lowest bits of the sum.
 _ROUNDER = 1.5 * 2**52 + 1023
+#: The Taylor coefficients of the exponential.
 _SERIES = tuple(1 / math.factorial(k) for k in range(12))
 
 

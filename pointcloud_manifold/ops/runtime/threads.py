@@ -1,28 +1,34 @@
 """Run kernels that release the GIL on as many threads as torch uses.
 
-They run on torch's own OpenMP team where there is one. Its workers spin for a while after every
-torch operation, so a second pool would compete with them for the cores. Numba's pools are no
-option either: they abort on concurrent calls or after a fork, or reset torch's thread count.
+On Linux they run on torch's own OpenMP threads, for two reasons. Those threads spin for some
+milliseconds after every torch operation, so a second pool would compete with them for the cores.
+And a torch operation inside a task stays on one thread there, whereas each thread of a second pool
+would start a full set of OpenMP threads of its own. Numba's thread pools are no option either:
+they abort on concurrent calls or after a fork, or reset torch's thread count.
 """
 
 import ctypes
+import functools
 import os
+import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
-from pointcloud_manifold.ops.runtime import openmp
+from pointcloud_manifold.ops.runtime import dispatch
 
 #: Work shorter than this is not worth waking a thread for.
 _MIN_SECONDS = 1e-4
+#: Several pieces for each thread even out the threads' loads.
 _MAX_PIECES_PER_THREAD = 8
-#: Ctrl-C is heard between pieces, so long work has more of them.
+#: Python notices Ctrl-C only between pieces, so no piece should take longer than this.
 _MAX_SECONDS = 0.1
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_run_on_team = openmp.find("GOMP_parallel")
-_team_process = os.getpid()  # An old runtime leaves a forked child a team without threads.
+_OMP_PAUSE_SOFT = 1
 
 
 def parallel_for(task: Callable[[int, int], object], n_jobs: int, seconds: float) -> None:
@@ -30,30 +36,66 @@ def parallel_for(task: Callable[[int, int], object], n_jobs: int, seconds: float
 
     `seconds` is a rough guess of the serial time: short work stays on the calling thread.
     """
+    openmp = _openmp()
     n_threads = max(1, min(torch.get_num_threads(), n_jobs, int(seconds / _MIN_SECONDS)))
     if n_threads == 1 and (seconds < _MAX_SECONDS or n_jobs < 2):
         task(0, n_jobs)
         return
     per_thread = min(_MAX_PIECES_PER_THREAD, 1 + int(seconds / n_threads / (5 * _MIN_SECONDS)))
     n_pieces = min(n_jobs, max(n_threads * per_thread, int(seconds / _MAX_SECONDS)))
-    pieces, errors = iter(range(n_pieces)), []
+    pieces, lock = iter(range(n_pieces)), threading.Lock()
+    errors: list[BaseException] = []
+
+    def next_piece() -> int | None:
+        with lock:
+            return None if errors else next(pieces, None)
 
     def work(_: object) -> None:
         try:
-            for piece in pieces:
+            while (piece := next_piece()) is not None:
                 task(piece * n_jobs // n_pieces, (piece + 1) * n_jobs // n_pieces)
-        except BaseException as error:  # It cannot pass through OpenMP's C frames.
+        except BaseException as error:  # An exception cannot pass through OpenMP's C frames.
             errors.append(error)
-            list(pieces)
 
     if n_threads == 1:
         work(None)
-    elif _run_on_team is not None and os.getpid() == _team_process:
-        # Always the whole team: OpenMP would end the threads that a smaller one leaves out.
-        _run_on_team(_Callback(work), None, torch.get_num_threads(), 0)
+    elif openmp is not None:
+        # Ask for all threads: OpenMP would end those that a smaller number leaves out.
+        openmp.GOMP_parallel(_Callback(work), None, torch.get_num_threads(), 0)
     else:
         with ThreadPoolExecutor(n_threads - 1) as pool:
             pool.map(work, range(n_threads - 1))
             work(None)
     if errors:
         raise errors[0]
+
+
+def for_each[Job](task: Callable[[Job], object], jobs: list[Job], multiplications: float) -> None:
+    """Call ``task(job)`` for all `jobs` in parallel. The task may use torch, without gradients.
+
+    `multiplications` is a rough count for all jobs together.
+    """
+
+    def run(start: int, stop: int) -> None:
+        # torch's modes belong to a thread. These make all threads compute alike, and let them
+        # write to tensors that the caller made in inference mode.
+        with torch.inference_mode(), dispatch.no_autocast():
+            for job in jobs[start:stop]:
+                task(job)
+
+    parallel_for(run, len(jobs), seconds=2e-11 * multiplications)
+
+
+@functools.cache
+def _openmp() -> Any:
+    """Return the OpenMP library that torch has loaded, or None. The first call makes forks safe.
+
+    A forked child inherits OpenMP's record of its threads but not the threads, and would wait for
+    them forever in its first parallel operation. So the idle threads are ended before each fork.
+    Both processes start the same number again when they need them.
+    """
+    library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if library is None or not hasattr(library, "omp_pause_resource_all"):
+        return None
+    os.register_at_fork(before=lambda: library.omp_pause_resource_all(_OMP_PAUSE_SOFT))
+    return library
