@@ -17,7 +17,7 @@ from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._presets import preset_parameters
 from pointcloud_manifold.learning._reconstruction import LossSettings, Reconstruction
 from pointcloud_manifold.learning.clouds import as_data_set, check_up_axis
-from pointcloud_manifold.learning.tensor_file import Format
+from pointcloud_manifold.learning.tensor_file import read_file, write_file
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, Plan
 from pointcloud_manifold.learning.training.run import start_run
 from pointcloud_manifold.nn import Augmentation
@@ -26,7 +26,7 @@ from pointcloud_manifold.ops.runtime.scaling import safe_unit
 if TYPE_CHECKING:
     from pointcloud_manifold.geometry import LatentSpace
 
-_FORMAT = Format("saved PointCloudAutoencoder", 1)
+_FILE_KIND = "saved PointCloudAutoencoder"
 #: Points that `score` decodes at once.
 _POINTS_PER_CHUNK = 2**21
 
@@ -348,7 +348,7 @@ class PointCloudAutoencoder(CodeEstimator):
         ----------
         path : str or path
         """
-        _FORMAT.write(path, *self._contents())
+        write_file(path, _FILE_KIND, *self._contents())
 
     @classmethod
     def load(
@@ -387,7 +387,7 @@ class PointCloudAutoencoder(CodeEstimator):
         True
         """
         modules = {"encoder": encoder, "decoder": decoder, "augmentation": augmentation}
-        with _FORMAT.reading(path) as (header, tensors):
+        with read_file(path, _FILE_KIND) as (header, tensors):
             return cls._from_contents(header, tensors, modules)
 
     @property

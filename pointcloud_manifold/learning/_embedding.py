@@ -31,7 +31,7 @@ from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._interpolation import code_path
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning.clouds import as_data_set, check_up_axis
-from pointcloud_manifold.learning.tensor_file import Format
+from pointcloud_manifold.learning.tensor_file import read_file, write_file
 from pointcloud_manifold.learning.training.config import (
     DEFAULT_STEPS,
     Plan,
@@ -46,7 +46,7 @@ from pointcloud_manifold.ops.layers.pooling import winning_rows
 if TYPE_CHECKING:
     from pointcloud_manifold.geometry import LatentSpace
 
-_FORMAT = Format("saved WassersteinEmbedding", 1)
+_FILE_KIND = "saved WassersteinEmbedding"
 
 
 class WassersteinEmbedding(CodeEstimator):
@@ -378,7 +378,7 @@ class WassersteinEmbedding(CodeEstimator):
         header |= {"metric": self.metric_, "ground_dim": self.ground_dim_}
         if self.directions_ is not None:
             tensors["directions"] = torch.tensor(self.directions_)
-        _FORMAT.write(path, header, tensors)
+        write_file(path, _FILE_KIND, header, tensors)
 
     @classmethod
     def load(
@@ -402,7 +402,7 @@ class WassersteinEmbedding(CodeEstimator):
         WassersteinEmbedding
         """
         modules = {"encoder": encoder, "decoder": decoder, "augmentation": augmentation}
-        with _FORMAT.reading(path) as (header, tensors):
+        with read_file(path, _FILE_KIND) as (header, tensors):
             directions = tensors["directions"] if header["metric"] == "sw2" else None
             model = cls._from_contents(header, tensors, modules)
             return model._adopt_metric(header["metric"], header["ground_dim"], directions)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pointcloud_manifold._validation import as_cloud, as_shaped
 from pointcloud_manifold.learning._networks import Blueprint
 from pointcloud_manifold.learning._parameters import parameters_as_json, parameters_from_json
-from pointcloud_manifold.learning.tensor_file import under
+from pointcloud_manifold.learning.tensor_file import with_prefix
 from pointcloud_manifold.learning.units import DecoderInUnits, EncoderInUnits, Units
 
 if TYPE_CHECKING:
@@ -67,7 +67,10 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         """Set the fitted attributes."""
         self._blueprint = blueprint
         self.encoder_ = EncoderInUnits(encoder, units).eval()
-        self.decoder_: Any = DecoderInUnits(decoder, units).eval() if n_points else None
+        # Each has its own units, so that either can be moved to another device.
+        self.decoder_: Any = (
+            DecoderInUnits(decoder, copy.deepcopy(units)).eval() if n_points else None
+        )
         self.bandwidth_ = bandwidth
         self.latent_dim_ = self._n_features_out = blueprint.latent_dim
         self.n_points_, self.ambient_dim_ = n_points, blueprint.ambient_dim
@@ -102,7 +105,7 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         model = cls(**parameters_from_json(header["parameters"], modules))
         blueprint = cls._BLUEPRINT(**header["blueprint"])
         encoder, decoder = blueprint.restore(modules, tensors)
-        units, curves = Units(**under("units/", tensors)), under("curve/", tensors)
+        units, curves = Units(**with_prefix("units/", tensors)), with_prefix("curve/", tensors)
         arrays = {name: curve.numpy() for name, curve in curves.items()}
         bandwidth, n_points = header["bandwidth"], header["n_points"]
         return model._adopt(blueprint, encoder, decoder, units, bandwidth, n_points, arrays)

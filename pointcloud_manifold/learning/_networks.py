@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_choice, check_count
-from pointcloud_manifold.learning.tensor_file import under
+from pointcloud_manifold.learning.tensor_file import with_prefix
 from pointcloud_manifold.learning.training.objective import seeded_torch
 from pointcloud_manifold.nn import ARCHITECTURES, MLPDecoder, PointNetEncoder, make_networks
 from pointcloud_manifold.nn.networks.layers import check_widths
@@ -69,7 +69,7 @@ class Blueprint(NamedTuple):
         self, modules: Mapping[str, Any], tensors: Mapping[str, Tensor]
     ) -> tuple[nn.Module, nn.Module]:
         """Return the networks with the `tensors` named "encoder/..." and "decoder/..."."""
-        states = {part: under(f"{part}/", tensors) for part in ("encoder", "decoder")}
+        states = {part: with_prefix(f"{part}/", tensors) for part in ("encoder", "decoder")}
         for part in states:
             check_given_again(modules[part], part, part in self.own)
         dtype = saved_dtype(x for state in states.values() for x in state.values())

@@ -23,14 +23,14 @@ from pointcloud_manifold.learning._parameters import (
 from pointcloud_manifold.learning.clouds import as_data_set
 from pointcloud_manifold.learning.evaluation.part_scores import as_categories, as_parts, part_iou
 from pointcloud_manifold.learning.labels import positions
-from pointcloud_manifold.learning.tensor_file import Format, under
+from pointcloud_manifold.learning.tensor_file import read_file, with_prefix, write_file
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, Plan
 from pointcloud_manifold.learning.training.objective import Objective, Step
 from pointcloud_manifold.learning.training.run import start_run
 from pointcloud_manifold.learning.units import EncoderInUnits, Units, check_output
 from pointcloud_manifold.nn import SegmentationHead, SharedMLPEncoder
 
-_FORMAT = Format("saved PartSegmenter", 1)
+_FILE_KIND = "saved PartSegmenter"
 #: More parts than this are taken to be something else, such as the points' indices.
 MAX_PARTS = 4096
 #: The settings of a run that this estimator does not offer.
@@ -214,7 +214,7 @@ class PartSegmenter(BaseEstimator):
         modules = {"units": self.encoder_.units, "encoder": network, "head": self.head_}
         for name, module in modules.items():
             tensors |= module.state_dict(prefix=f"{name}/")
-        _FORMAT.write(path, header, tensors)
+        write_file(path, _FILE_KIND, header, tensors)
 
     @classmethod
     def load(cls, path: PathLike, *, encoder: nn.Module | None = None) -> Self:
@@ -231,9 +231,9 @@ class PartSegmenter(BaseEstimator):
         -------
         PartSegmenter
         """
-        with _FORMAT.reading(path) as (header, tensors):
+        with read_file(path, _FILE_KIND) as (header, tensors):
             check_given_again(encoder, "encoder", own=header["encoder"] is None)
-            state, unused = under("encoder/", tensors), torch.Generator()
+            state, unused = with_prefix("encoder/", tensors), torch.Generator()
             if encoder is None:
                 encoder = SharedMLPEncoder(**header["encoder"], generator=unused)
             elif isinstance(encoder, EncoderInUnits):
@@ -241,8 +241,8 @@ class PartSegmenter(BaseEstimator):
             network = copy.deepcopy(encoder).to("cpu", saved_dtype(state.values()))
             head = SegmentationHead(**header["head"], generator=unused).eval()
             load_weights(network, "encoder", state)
-            load_weights(head, "the head", under("head/", tensors))
-            whole = EncoderInUnits(network, Units(**under("units/", tensors)))
+            load_weights(head, "the head", with_prefix("head/", tensors))
+            whole = EncoderInUnits(network, Units(**with_prefix("units/", tensors)))
             whole.requires_grad_(False).eval()
             parameters = parameters_from_json(
                 header["parameters"], {"encoder": copy.deepcopy(whole)}

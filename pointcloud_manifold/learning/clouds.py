@@ -1,10 +1,17 @@
 """Check the clouds that an estimator is given."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from pointcloud_manifold._validation import as_cloud
+
+#: Points are taken for no-data markers if they lie this many times as far out as all the others.
+_NO_DATA_RATIO = 30
+#: The typical radius of a data set's clouds is estimated from about this many of them.
+_RADIUS_SAMPLE = 16
 
 
 def as_data_set(value: Any, name: str) -> Tensor:
@@ -16,6 +23,53 @@ def as_data_set(value: Any, name: str) -> Tensor:
             f"got {tuple(clouds.shape)}"
         )
     return clouds
+
+
+def check_no_data_points(
+    clouds: Sequence[Any] | Tensor, name: str, typical_radius: float | None = None
+) -> None:
+    """Refuse points that stand for missing data, such as -9999, naming their cloud and row.
+
+    Such markers are known by a wide empty gap between them and the rest of their cloud, whatever
+    their value. Units and offsets do not matter. Stray points near a scan leave no such gap, nor do
+    far points that thin out gradually.
+
+    Parameters
+    ----------
+    clouds : sequence of arrays or CPU tensors of shape (n, D)
+        They are finite, and may differ in size and place.
+    name : str
+        The argument's name, for the error.
+    typical_radius : float, optional
+        No cloud counts as smaller than this, so a shape may have a tight cluster and a few points
+        beside it. By default it is estimated from `clouds`.
+    """
+    if typical_radius is None:
+        sample = clouds[:: max(1, len(clouds) // _RADIUS_SAMPLE)]
+        typical_radius = float(np.median([np.median(_radii(cloud)[0]) for cloud in sample]))
+    for index, cloud in enumerate(clouds):
+        points = np.asarray(cloud, np.float64)
+        if np.abs(points - points[0]).max() <= _NO_DATA_RATIO / 2 * typical_radius:
+            continue  # The whole cloud is too small to hold such a gap.
+        radii, rows = _radii(points)
+        outer = np.maximum(radii[len(radii) // 2 :], typical_radius)
+        if len(gaps := np.flatnonzero(outer[1:] / _NO_DATA_RATIO > outer[:-1])):
+            row = rows[len(radii) // 2 + gaps[0] + 1 :].min()
+            raise ValueError(
+                f"{name} has a no-data point in cloud {index}, row {row}: {points[row].tolist()} "
+                f"lies over {_NO_DATA_RATIO} times as far out as most of the cloud, which is "
+                f"around {points[rows[0]].tolist()}. Remove or replace all such points"
+            )
+
+
+def _radii(cloud: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct points' distances from their median, in rising order, and their rows.
+
+    Repeated points count once, so that markers which fill most of a cloud are still a minority.
+    """
+    points, rows = np.unique(np.asarray(cloud, np.float64), return_index=True, axis=0)
+    radii = np.abs(points - np.median(points, axis=0)).max(axis=1)
+    return np.sort(radii), rows[radii.argsort()]
 
 
 def check_up_axis(clouds: Any, augmentation: Any) -> None:

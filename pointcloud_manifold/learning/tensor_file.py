@@ -1,11 +1,17 @@
-"""Versioned files of tensors and JSON: safetensors, with the JSON in its metadata."""
+"""The file format of saved models and checkpoints: safetensors, with JSON in its metadata.
+
+The JSON header names the kind of file and the format's version. Every version stays readable.
+
+1. The header may hold a checksum, which covers only the bytes of the tensors.
+2. The checksum is a metadata entry of its own. It covers the header's text, and the names, dtypes,
+   shapes and bytes of the tensors.
+"""
 
 import contextlib
 import json
-import pathlib
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -15,71 +21,77 @@ from torch import Tensor
 from pointcloud_manifold._atomic import replacing
 from pointcloud_manifold._validation import PathLike, as_path
 
-_KEY = "pointcloud_manifold"
+_VERSION = 2
+_HEADER_KEY, _CHECKSUM_KEY = "pointcloud_manifold", "pointcloud_manifold.crc32"
 
 
-class Format(NamedTuple):
-    """What a file holds, and the version that is written. All earlier ones must stay readable."""
+def write_file(
+    path: PathLike, kind: str, header: dict[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
+    """Replace `path` in one step. `kind` says what it holds, as in "saved PartSegmenter"."""
+    path = as_path(path, "path").resolve()
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"path must name a file in an existing folder, got '{path}'")
+    text, tensors = json.dumps({"kind": kind, "version": _VERSION} | header), cpu_copies(tensors)
+    metadata = {_HEADER_KEY: text, _CHECKSUM_KEY: _checksum(text, tensors)}
+    with replacing(path) as file:
+        file.write(safetensors.torch.save(tensors, metadata))
 
-    kind: str
-    version: int
 
-    def write(self, path: PathLike, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        """Replace `path` in one step, so that a failure leaves what was there before."""
-        path = as_path(path, "path").resolve()
-        if path.is_dir() or not path.parent.is_dir():
-            raise ValueError(f"path must name a file in an existing folder, got '{path}'")
-        tensors = copied(tensors)
-        about = {"kind": self.kind, "version": self.version, "checksum": _checksum(tensors)}
-        content = safetensors.torch.save(tensors, {_KEY: json.dumps(about | header)})
-        with replacing(path) as file:
-            file.write(content)
-
-    @contextlib.contextmanager
-    def reading(self, path: PathLike) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
-        """Yield the header and the tensors. An entry that the block misses counts as damage."""
-        path = as_path(path, "path")
-        if path.is_dir():
-            raise ValueError(f"path must name a {self.kind} file, got the folder '{path}'")
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                header = json.loads((file.metadata() or {}).get(_KEY, "{}"))
-                self._check(header, path)
-                names = file.keys()
-                tensors = copied({name: file.get_tensor(name) for name in names})
-            if "checksum" in header and header["checksum"] != _checksum(tensors):
-                raise ValueError(
-                    f"'{path}' is a damaged {self.kind} file: its tensors do not match its checksum"
-                )
-            yield header, tensors
-        except safetensors.SafetensorError as error:
-            raise ValueError(
-                f"'{path}' is truncated, or is no {self.kind} file (which is safetensors): {error}"
-            ) from error
-        except (KeyError, TypeError, json.JSONDecodeError) as error:
-            raise ValueError(f"'{path}' is a damaged {self.kind} file: {error!r}") from error
-
-    def _check(self, header: dict[str, Any], path: pathlib.Path) -> None:
-        if header.get("kind") != self.kind:
-            found = f"a {header['kind']}" if "kind" in header else "another program's tensors"
-            raise ValueError(f"'{path}' holds {found}, expected a {self.kind}")
-        if header["version"] > self.version:
+@contextlib.contextmanager
+def read_file(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+    """Yield the header and the tensors. A ``KeyError`` or ``TypeError`` is reported as damage."""
+    path = as_path(path, "path")
+    if path.is_dir():
+        raise ValueError(f"path must name a {kind} file, got the folder '{path}'")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            if _HEADER_KEY not in metadata:
+                raise ValueError(f"'{path}' holds another program's tensors, expected a {kind}")
+            tensors = cpu_copies({name: file.get_tensor(name) for name in names})
+        header = json.loads(metadata[_HEADER_KEY])
+        if header["version"] > _VERSION:
             raise ValueError(
                 f"'{path}' has format version {header['version']}, and this release reads up to "
-                f"{self.version}: upgrade pointcloud_manifold"
+                f"{_VERSION}: upgrade pointcloud_manifold"
             )
+        if not _is_intact(metadata, header, tensors):
+            raise ValueError(f"'{path}' is a damaged {kind} file: it does not match its checksum")
+        if header["kind"] != kind:
+            raise ValueError(f"'{path}' holds a {header['kind']}, expected a {kind}")
+        yield header, tensors
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"'{path}' is truncated, or is no {kind} file (which is safetensors): {error}"
+        ) from error
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"'{path}' is a damaged {kind} file: {error!r}") from error
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
-    """Return the CRC-32 of contiguous tensors on the CPU, in the order of their names."""
-    value = 0
+def _is_intact(
+    metadata: dict[str, str], header: dict[str, Any], tensors: Mapping[str, Tensor]
+) -> bool:
+    # Two separate marks must both say "version 1", so that damage to one cannot skip the check.
+    if header["version"] == 1 and _CHECKSUM_KEY not in metadata:
+        return "checksum" not in header or header["checksum"] == _crc32(tensors)
+    return metadata.get(_CHECKSUM_KEY) == _checksum(metadata[_HEADER_KEY], tensors)
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    layout = sorted([name, str(x.dtype), list(x.shape)] for name, x in tensors.items())
+    return str(_crc32(tensors, zlib.crc32(json.dumps([text, layout]).encode())))
+
+
+def _crc32(tensors: Mapping[str, Tensor], value: int = 0) -> int:
+    """Continue the CRC-32 `value` over the tensors, in the order of their names."""
     for name in sorted(tensors):
         if tensors[name].numel():
             value = zlib.crc32(tensors[name].view(-1).view(torch.uint8).numpy().data, value)
     return value
 
 
-def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def cpu_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return contiguous copies on the CPU, which share no memory even where weights are tied."""
     for name, value in tensors.items():
         if not isinstance(value, Tensor):
@@ -90,6 +102,6 @@ def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors whose names start with `prefix`, by the rest of their names."""
     return {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}

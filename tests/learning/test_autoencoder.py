@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -145,9 +146,17 @@ def test_latent_space_has_the_decoders_fisher_metric(clouds):
     assert model.fit(clouds).latent_space_ is not space
 
 
+def test_either_network_can_move_to_another_device_alone(model, clouds):
+    first, second, codes = copy.deepcopy(model), copy.deepcopy(model), model.transform(clouds)
+    first.decoder_.to("meta")
+    second.encoder_.to("meta")
+    np.testing.assert_array_equal(first.transform(clouds), codes)
+    np.testing.assert_array_equal(second.inverse_transform(codes), model.inverse_transform(codes))
+
+
 def test_pickles(model, clouds):
-    copy = pickle.loads(pickle.dumps(model))
-    np.testing.assert_array_equal(reconstruct(copy, clouds), reconstruct(model, clouds))
+    loaded = pickle.loads(pickle.dumps(model))
+    np.testing.assert_array_equal(reconstruct(loaded, clouds), reconstruct(model, clouds))
 
 
 def test_divergence_raises_and_leaves_the_model_unfitted(clouds):

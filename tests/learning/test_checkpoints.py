@@ -1,4 +1,3 @@
-import contextlib
 import shutil
 import signal
 import subprocess
@@ -161,10 +160,12 @@ def test_a_resumed_run_keeps_the_defaults_that_it_began_with(tmp_path, steps, mo
     assert_same_model(make(checkpoint_dir=tmp_path).fit(CLOUDS, LABELS), unbroken)
 
 
-@pytest.mark.parametrize("learning_rate", [1e2, 1e5, 1e12])
-def test_a_regularized_run_that_runs_away_raises_nothing_else(learning_rate):
-    with contextlib.suppress(FloatingPointError):
-        assert np.isfinite(busy(learning_rate=learning_rate).fit(CLOUDS).distortion_curve_).all()
+@pytest.mark.parametrize("learning_rate", [1e5, 1e12])
+def test_a_regularized_run_that_runs_away_says_that_it_diverged(learning_rate):
+    model = busy(learning_rate=learning_rate)
+    with pytest.raises(FloatingPointError, match=r"training diverged: .*try a learning_rate below"):
+        model.fit(CLOUDS)
+    assert not hasattr(model, "encoder_")
 
 
 def test_a_checkpoints_weights_can_start_another_run(tmp_path):
@@ -178,8 +179,8 @@ def test_a_checkpoints_weights_can_start_another_run(tmp_path):
     assert small(**networks, learning_rate=1e-30).fit(CLOUDS).score(CLOUDS) == model.score(CLOUDS)
 
 
-def version_1_run(folder):
-    """Fit the run that ``checkpoint_v1.safetensors`` holds after two of its four steps."""
+def stored_run(folder):
+    """Fit the run that the stored checkpoints hold after two of its four steps."""
     networks = {
         "encoder": nn.Flatten(),
         "decoder": nn.Sequential(nn.PReLU(), nn.Unflatten(1, (2, 2))),
@@ -188,11 +189,11 @@ def version_1_run(folder):
     return small(**networks, **settings).fit(np.arange(24.0).reshape(6, 2, 2) % 7)
 
 
-def test_a_checkpoint_of_format_version_1_resumes(tmp_path, steps):
-    """The file is never to be written again: later versions get a file of their own."""
-    shutil.copy(
-        ROOT / "tests/learning/checkpoint_v1.safetensors", tmp_path / "checkpoint.safetensors"
-    )
-    resumed = version_1_run(tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_checkpoints_of_every_format_version_resume(tmp_path, steps, version):
+    """These files are never written again: a new version of the format gets its own."""
+    stored = ROOT / f"tests/learning/checkpoint_v{version}.safetensors"
+    shutil.copy(stored, tmp_path / "checkpoint.safetensors")
+    resumed = stored_run(tmp_path)
     assert len(steps) == 2
-    assert_same_model(resumed, version_1_run(None), tolerance=1e-6)
+    assert_same_model(resumed, stored_run(None), tolerance=1e-6)

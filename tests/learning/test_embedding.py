@@ -176,9 +176,10 @@ def test_cross_validation_keeps_the_up_axis_of_a_set():
     assert_same_model(result["estimator"][0][0], embedding().fit(data[:8]))
 
 
-def test_a_file_of_format_version_1_opens():
-    """The file is never to be written again: later versions get a file of their own."""
-    model = load(pathlib.Path(__file__).with_name("embedding_v1.safetensors"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_of_every_format_version_open(version):
+    """These files are never written again: a new version of the format gets its own."""
+    model = load(pathlib.Path(__file__).with_name(f"embedding_v{version}.safetensors"))
     np.testing.assert_allclose(
         model.transform(np.eye(3))[:3], [-0.630419, -0.761104, -0.130684], atol=1e-5
     )

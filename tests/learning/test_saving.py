@@ -1,4 +1,3 @@
-import json
 import os
 import pathlib
 import pickle
@@ -94,16 +93,10 @@ def test_foreign_files(file):
         load(file)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [({"version": 2}, "version 2.*up to 1: upgrade"), ({"blueprint": {}}, "damaged")],
-)
-def test_newer_and_damaged_files(file, change, message):
-    with safetensors.safe_open(file, "pt") as opened:
-        ((key, text),) = opened.metadata().items()
-    tensors = safetensors.torch.load(file.read_bytes())
-    safetensors.torch.save_file(tensors, file, {key: json.dumps(json.loads(text) | change)})
-    with pytest.raises(ValueError, match=message):
+def test_a_changed_bandwidth_is_noticed(model, file):
+    digits = repr(model.bandwidth_).encode()
+    file.write_bytes(file.read_bytes().replace(digits, b"9" + digits[1:]))
+    with pytest.raises(ValueError, match=r"damaged.*checksum"):
         load(file)
 
 
@@ -119,9 +112,10 @@ def test_bad_paths(model, tmp_path):
         load(tmp_path / "model")
 
 
-def test_a_file_of_format_version_1_opens():
-    """The file is never to be written again: later versions get a file of their own."""
-    model = load(pathlib.Path(__file__).with_name("autoencoder_v1.safetensors"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_of_every_format_version_open(version):
+    """These files are never written again: a new version of the format gets its own."""
+    model = load(pathlib.Path(__file__).with_name(f"autoencoder_v{version}.safetensors"))
     np.testing.assert_allclose(model.transform(np.eye(3)), [2.471466, -1.266935], atol=1e-5)
     first_point = model.inverse_transform([1, -1])[0]
     np.testing.assert_allclose(first_point, [0.919463, 0.771485, -0.074113], atol=1e-5)

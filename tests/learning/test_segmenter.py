@@ -91,9 +91,10 @@ def test_an_own_encoder_is_given_to_load_again(tmp_path):
         np.testing.assert_array_equal(loaded.predict(TEST), model.predict(TEST))
 
 
-def test_a_file_of_format_version_1_opens():
-    """The file is never to be written again: later versions get a file of their own."""
-    model = PartSegmenter.load(ROOT / "tests/learning/segmenter_v1.safetensors")
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_of_every_format_version_open(version):
+    """These files are never written again: a new version of the format gets its own."""
+    model = PartSegmenter.load(ROOT / f"tests/learning/segmenter_v{version}.safetensors")
     cloud = [[[0.5, 0.5, 0.05], [0.5, 0.5, 1.5]]]
     assert model.predict(cloud, ["table"]).tolist() == [["leg", "top"]]
     assert model.predict(cloud, ["lamp"]).tolist() == [["base", "shade"]]

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pointcloud_manifold._atomic import remove_drafts
-from pointcloud_manifold.learning.tensor_file import Format
+from pointcloud_manifold.learning.tensor_file import read_file, write_file
 
-_FORMAT = Format("training checkpoint", 1)
+_FILE_KIND = "training checkpoint"
 
 
 class State(NamedTuple):
@@ -49,14 +48,13 @@ class Checkpoint:
                 f"checkpoint_dir '{self.folder}' is in use by another fit: give each its own"
             ) from None
         with lock:
-            remove_drafts(self.path)
             yield
 
     def read(self) -> State | None:
         """Return the saved state, if there is one. That of another run is refused."""
         if not self.path.exists():
             return None
-        with _FORMAT.reading(self.path) as (header, tensors):
+        with read_file(self.path, _FILE_KIND) as (header, tensors):
             if found := differences(header["identity"], self.identity):
                 raise self.refusal(found)
             return State(**header["state"], tensors=tensors)
@@ -65,7 +63,7 @@ class Checkpoint:
         """Replace the saved state."""
         plain = state._asdict()
         tensors = plain.pop("tensors")
-        _FORMAT.write(self.path, {"identity": self.identity, "state": plain}, tensors)
+        write_file(self.path, _FILE_KIND, {"identity": self.identity, "state": plain}, tensors)
 
     def refusal(self, cause: str) -> ValueError:
         """Return the error for a checkpoint that differs from this run by `cause`."""

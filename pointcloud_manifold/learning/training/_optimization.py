@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.learning.tensor_file import under
+from pointcloud_manifold.learning.tensor_file import with_prefix
 from pointcloud_manifold.learning.training.config import Plan
 from pointcloud_manifold.learning.training.objective import Objective
 
@@ -46,9 +46,9 @@ class Optimization:
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         """Undo :meth:`tensors`."""
-        self.module.load_state_dict(under("module/", tensors))
+        self.module.load_state_dict(with_prefix("module/", tensors))
         for name, weight in self.weights.items():
-            for key, value in under(f"adam/{name}/", tensors).items():
+            for key, value in with_prefix(f"adam/{name}/", tensors).items():
                 # The fused kernel takes the moments to lie in memory as their weight does.
                 kept = value if key == "step" else torch.empty_like(weight).copy_(value)
                 self._adam.state[weight][key] = kept.to(weight.device)

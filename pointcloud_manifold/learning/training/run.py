@@ -14,8 +14,8 @@ from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from pointcloud_manifold._validation import as_generator
-from pointcloud_manifold.learning.clouds import as_data_set
-from pointcloud_manifold.learning.tensor_file import copied, under
+from pointcloud_manifold.learning.clouds import as_data_set, check_no_data_points
+from pointcloud_manifold.learning.tensor_file import cpu_copies, with_prefix
 from pointcloud_manifold.learning.training._checkpoint import (
     Checkpoint,
     State,
@@ -43,10 +43,12 @@ def start_run(
 
     `further` is all else that decides the run, such as labels: ranks and checkpoints must share it.
     """
+    check_no_data_points(clouds, "clouds")
     if held is not None:
         if plan.validation_fraction:
             raise ValueError("give validation_clouds or a validation_fraction, got both")
         held = as_data_set(held, "validation_clouds")
+        check_no_data_points(held, "validation_clouds")
         if held.shape[-1] != clouds.shape[-1]:
             raise ValueError(
                 f"validation_clouds must have the clouds' {clouds.shape[-1]} dimensions, "
@@ -250,9 +252,11 @@ class Run:
             raise self._checkpoint.refusal(f"its weights do not fit ({error})") from error
         optimization.scaler.load_state_dict(state.scaler)
         optimization.module.settled |= {
-            k: float(x) for k, x in under("settled/", state.tensors).items()
+            k: float(x) for k, x in with_prefix("settled/", state.tensors).items()
         }
-        self._curves |= {name: x.tolist() for name, x in under("curve/", state.tensors).items()}
+        self._curves |= {
+            name: x.tolist() for name, x in with_prefix("curve/", state.tensors).items()
+        }
         self._start, self._saved_step = state.start, state.step
 
     def _state(self, optimization: Optimization) -> State | None:
@@ -261,7 +265,7 @@ class Run:
         _check_weights(optimization)
         tensors = {}
         if self.team.rank == 0:
-            tensors = copied(optimization.tensors())
+            tensors = cpu_copies(optimization.tensors())
             plain = {f"curve/{name}": np.array(x) for name, x in self._curves.items()}
             plain |= {f"settled/{k}": np.array(x) for k, x in optimization.module.settled.items()}
             tensors |= {name: torch.from_numpy(x) for name, x in plain.items()}
