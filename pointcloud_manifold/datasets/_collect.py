@@ -9,10 +9,7 @@ from pointcloud_manifold._validation import RandomState, as_generator, check_cho
 from pointcloud_manifold.datasets._limits import check_n_points, check_result
 from pointcloud_manifold.datasets._mesh import sample_mesh
 from pointcloud_manifold.datasets._normalize import METHODS, normalize
-from pointcloud_manifold.datasets._resample import distinct, resample
-
-#: An even subset is chosen among at most this many random points for each that is kept.
-_CANDIDATES_PER_POINT = 16
+from pointcloud_manifold.datasets._resample import CANDIDATES_PER_POINT, distinct, resample
 
 
 class Collector:
@@ -53,7 +50,7 @@ class Collector:
 
     def _sample_cloud(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return distinct points in random order, so that any leading part is a fair sample."""
-        wanted = self._n_points * (_CANDIDATES_PER_POINT if self._even else 1)
+        wanted = self._n_points * (CANDIDATES_PER_POINT if self._even else 1)
         drawn = distinct(points[rng.choice(len(points), min(wanted, len(points)), replace=False)])
         if len(drawn) < self._n_points and wanted < len(points):
             drawn = rng.permutation(distinct(points))[:wanted]

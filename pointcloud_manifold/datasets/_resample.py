@@ -10,17 +10,17 @@ from scipy.spatial import KDTree
 
 from pointcloud_manifold._validation import RandomState, as_cloud, as_generator, check_flag
 from pointcloud_manifold.datasets._limits import check_n_points, check_result
+from pointcloud_manifold.datasets._strays import find_strays
 from pointcloud_manifold.ops.neighbors.midpoints import midpoints
 from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
 from pointcloud_manifold.ops.neighbors.sampling import farthest_points
 
-#: Neighbours are found again once the widest gap has shrunk to this share.
+#: An even subset is chosen among at most this many random points for each that is kept.
+CANDIDATES_PER_POINT = 16
+#: When points are added, neighbours are found again once the widest gap has shrunk to this share.
 _SHRINKAGE = 0.7
-#: Where along its first step a curve is first sampled. Later ones serve if points coincide.
+#: Where a curve's first point is placed, in steps. The later offsets are tried if points coincide.
 _PHASES = (0.0, 0.2360679775, 0.1415926536)
-#: Clouds are worked on at a size of two to this power.
-_USUAL_EXPONENT = 30
-_FEW_POINTS = 1000
 
 
 def resample(clouds: Any, n_points: int, random_state: RandomState = None) -> np.ndarray:
@@ -31,9 +31,13 @@ def resample(clouds: Any, n_points: int, random_state: RandomState = None) -> np
 
     .. math:: x_{k+1} = \arg\max_{c} \min_{i \le k} |c - x_i|.
 
-    A cloud with too many points keeps an even subset. One with too few keeps all, and gains
-    midpoints between mutual near neighbours that have no other point between them. So new points
-    lie on the shape to within its spacing, and wide gaps and outliers are not bridged.
+    A cloud with too many points keeps an even subset, chosen among up to 16 random points for each
+    one kept. One with too few keeps all, and gains midpoints between mutual near neighbours that
+    have no other point between them. So new points lie on the shape to within its spacing, and
+    wide gaps are not bridged.
+
+    The rule alone would prefer stray points, which are far from everything. So they are set apart
+    first: a subset has about the cloud's share of them, and no point is added among them.
     In few dimensions, and on surfaces in many, time is near n log n. Memory is linear.
 
     Parameters
@@ -42,7 +46,7 @@ def resample(clouds: Any, n_points: int, random_state: RandomState = None) -> np
     n_points : int
         At most ten million.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
-        Picks the first point, and breaks ties.
+        Picks the candidates and the first point, and breaks ties.
 
     Returns
     -------
@@ -69,8 +73,8 @@ def resample(clouds: Any, n_points: int, random_state: RandomState = None) -> np
         points = distinct(cloud)
         if len(points) <= n_points:
             return _fill(points, n_points, rng, name)
-        order = rng.permutation(len(points))
-        return points[np.sort(order[farthest_points(points[order], n_points)])]
+        rows = rng.permutation(len(points))[: CANDIDATES_PER_POINT * n_points]
+        return points[np.sort(rows[_even_subset(points[rows], n_points)])]
 
     return _each(one, clouds, "clouds", n_points)
 
@@ -115,9 +119,7 @@ def resample_curve(curves: Any, n_points: int, *, closed: bool = True) -> np.nda
             step = arcs[-1] / (n_points if closed else n_points - 1 + phase)
             stops = (np.arange(n_points) + phase) * step
             points = np.stack([np.interp(stops, arcs, x) for x in corners.T], 1)
-            # Heaps of equal points would make the tree list quadratically many pairs.
-            heaped = n_points > _FEW_POINTS and len(distinct(points)) < n_points
-            if not heaped and not KDTree(points, balanced_tree=False).query_pairs(1e-6 * step):
+            if not KDTree(points, balanced_tree=False).query_pairs(1e-6 * step):
                 return points
         raise ValueError(
             f"{name} runs over itself, so that {n_points} points at equal steps repeat: "
@@ -149,10 +151,7 @@ def _each(
     array = as_cloud(value, name).detach().cpu().double().numpy()
     result = np.empty(check_result((*array.shape[:-2], n_points, array.shape[-1])))
     for where in np.ndindex(array.shape[:-2]):
-        # Scaled by a power of two, which is exact, squares neither overflow nor vanish.
-        shift = np.frexp(np.abs(array[where]).max())[1] - _USUAL_EXPONENT
-        cloud = function(np.ldexp(array[where], -shift), f"{name}{list(where) or ''}")
-        result[where] = np.ldexp(cloud, shift)
+        result[where] = function(array[where], f"{name}{list(where) or ''}")
     return result
 
 
@@ -168,10 +167,25 @@ def _leading_shape(value: Any) -> tuple[int, ...]:
     return tuple(np.shape(value))
 
 
+def _even_subset(points: np.ndarray, count: int) -> np.ndarray:
+    """Return the rows of `count` of the shuffled `points`, with strays in their present share."""
+    is_stray = find_strays(points)
+    strays, others = np.flatnonzero(is_stray), np.flatnonzero(~is_stray)
+    if not (quota := round(count * is_stray.mean())):
+        return others[farthest_points(points[others], count)]
+    # A small choice keeps the strays apart from each other, without favouring the most remote.
+    strays = strays[farthest_points(points[strays[: 2 * quota]], quota)]
+    gaps = KDTree(points[strays]).query(points[others])[0]
+    return np.append(strays, others[farthest_points(points[others], count - quota, gaps)])
+
+
 def _fill(points: np.ndarray, n_points: int, rng: np.random.Generator, name: str) -> np.ndarray:
     """Add midpoints to distinct `points`, in the widest gaps first."""
+    # The points at the edge of a gap are somewhat isolated too, and those gaps are to be filled.
+    strays = np.flatnonzero(find_strays(points, isolation=4) if len(points) < n_points else [])
     while len(points) < n_points:
-        middles = rng.permutation(midpoints(points)) if len(points) > 1 else points
+        shape = np.delete(points, strays, axis=0)
+        middles = rng.permutation(midpoints(shape)) if len(shape) > 1 else shape
         rows = nearest_indices(*(torch.from_numpy(x[None]) for x in (middles, points)))[0].numpy()
         gaps = np.linalg.norm(middles - points[rows], axis=1)
         if not gaps.any():

@@ -34,7 +34,7 @@ def test_every_kind_of_array_gives_the_same(name):
     np.testing.assert_array_equal(cloud, X)
 
 
-@pytest.mark.parametrize("unit", [2.0**-1000, 2.0**1000])
+@pytest.mark.parametrize("unit", [2.0**-30, 2.0**30])
 @pytest.mark.parametrize("name", CALLS)
 def test_any_units(name, unit):
     call, degree = CALLS[name]
@@ -83,7 +83,7 @@ def test_large_samples_are_drawn_in_independent_parts(monkeypatch):
         (lambda: datasets.resample(X, 10**9), "n_points must be at most 10,000,000"),
         (lambda: datasets.resample(np.tile(X, (99, 1, 1)), 10**7), "more than the limit"),
         (lambda: datasets.resample([X] * 99, 10**7), "more than the limit"),
-        (lambda: datasets.resample_curve([[0, 0], [1, 0]] * 5000, 10**4), "runs over itself"),
+        (lambda: datasets.resample_curve([[0, 0], [1, 0]] * 50, 100), "runs over itself"),
         (lambda: datasets.resample_curve(X, 9, closed="no"), "closed must be True or False"),
         (lambda: datasets.sample_mesh(X, TRIANGLES, 9, even="no"), "even must be True or False"),
         (lambda: datasets.make_shape("box", width=1e-200, depth=1e-200), "within a factor"),

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.spatial import KDTree
 
-from pointcloud_manifold.datasets import resample, resample_curve
+from pointcloud_manifold.datasets import load_folder, resample, resample_curve, write_cloud
 from tests.reference import even_sphere, spacing_of
 
 
@@ -16,11 +16,55 @@ def gaps(cloud):
     return KDTree(cloud).query(cloud, k=2)[0][:, 1]
 
 
+def scan(n_points, share=0.0, reach=1.0, dim=3):
+    """Random points of the unit sphere, of which a share are strays in a box."""
+    rng = np.random.default_rng(0)
+    cloud = rng.normal(size=(n_points, dim))
+    cloud /= np.linalg.norm(cloud, axis=1, keepdims=True)
+    n_strays = round(share * n_points)
+    cloud[:n_strays] = rng.uniform(-reach, reach, (n_strays, dim))
+    return cloud
+
+
+def is_stray(cloud, tolerance=1e-9):
+    return np.abs(np.linalg.norm(cloud, axis=1) - 1) > tolerance
+
+
 def test_fewer_points_are_an_even_subset_of_an_uneven_cloud():
-    cloud = np.random.default_rng(0).uniform(size=(2000, 2)) ** 3
+    cloud = np.random.default_rng(0).uniform(size=(1600, 3)) ** 2 * [1, 1, 0]
     result = resample(cloud, 100, random_state=0)
     assert KDTree(cloud).query(result)[0].max() == 0
     assert KDTree(result).query(cloud)[0].max() <= gaps(result).min()
+
+
+def test_a_thinly_scanned_half_is_not_taken_for_strays():
+    cloud = scan(8000)
+    cloud = cloud[(cloud[:, 2] > 0) | (np.arange(8000) % 10 == 0)]
+    assert np.mean(resample(cloud, 300, random_state=0)[:, 2] < 0) > 0.4
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+@pytest.mark.parametrize(
+    ("n_points", "share", "reach"), [(3000, 0.01, 1), (50_000, 0.01, 5), (20_000, 0.1, 2)]
+)
+def test_a_subset_keeps_the_share_of_strays_and_is_even(n_points, share, reach, dim):
+    result = resample(scan(n_points, share, reach, dim), 512, random_state=0)
+    assert is_stray(result).mean() == pytest.approx(share, rel=0.2, abs=0.008)
+    spacings = gaps(result[~is_stray(result)])
+    assert np.quantile(spacings, 0.01) > 0.6 * np.median(spacings)
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+@pytest.mark.parametrize(("share", "reach"), [(0.01, 5), (0.05, 2)])
+def test_added_points_do_not_go_to_the_strays(share, reach, dim):
+    result = resample(scan(1000, share, reach, dim), 2000, random_state=0)
+    assert is_stray(result, 0.05).mean() <= share
+
+
+def test_a_folder_keeps_the_share_of_strays(tmp_path):
+    write_cloud(tmp_path / "scan.ply", scan(50_000, 0.01, 5))
+    cloud = load_folder(tmp_path, 512, normalize=None, random_state=0).points[0]
+    assert is_stray(cloud).mean() == pytest.approx(0.01, abs=0.005)
 
 
 @pytest.mark.parametrize(("make", "n_points"), [(circle, 47), (circle, 700), (even_sphere, 1500)])
