@@ -10,8 +10,8 @@ MAX_ENTRIES = 2**31
 MAX_MATRIX_ENTRIES = 2**29
 #: Bandwidths and the sizes of clouds, in the data's own units: from atoms to planets in metres.
 MIN_LENGTH, MAX_LENGTH = 1e-12, 1e12
-#: How many bandwidths one cloud may span.
-MAX_EXTENT = 1e9
+#: How many bandwidths one cloud may span. Double precision resolves 1e-4 of a bandwidth there.
+MAX_EXTENT = 1e12
 
 
 def check_size(count: float, what: str, limit: float = MAX_ENTRIES, advice: str = "") -> None:

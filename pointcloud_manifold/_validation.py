@@ -16,7 +16,7 @@ type RandomState = int | np.random.Generator | np.random.RandomState | None
 
 #: Clouds with more coordinates per point than this are taken to be transposed.
 MAX_AMBIENT_DIM = 64
-#: So are clouds of up to three points with more coordinates than this.
+#: Clouds of up to three points are taken to be transposed from a lower dimension on.
 _MAX_DIM_OF_FEW_POINTS = 8
 
 
@@ -30,15 +30,13 @@ def as_real(value: Any, name: str) -> Tensor:
             raise ValueError(f"{name} has masked entries: leave out those points, or fill them")
         try:
             array = np.asarray(value)
-            if array.dtype == np.longdouble:
-                array = array.astype(np.float64)
-            # torch takes neither read-only arrays, negative strides nor a foreign byte order.
-            value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+            # torch refuses long doubles, foreign byte orders, negative strides and read-only data.
+            dtype = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+            value = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
     elif value.layout != torch.strided or value.is_nested:
-        kind = "nested" if value.is_nested else value.layout
-        raise ValueError(f"{name} must be a dense tensor, got a {kind} one")
+        raise ValueError(f"{name} must be a dense tensor, got a sparse or nested one")
     if value.is_complex():
         raise ValueError(f"{name} must be real, got {value.dtype}")
     if value.dtype not in (torch.float32, torch.float64):
@@ -49,8 +47,6 @@ def as_real(value: Any, name: str) -> Tensor:
 def as_tensor(value: Any, name: str) -> Tensor:
     """Return `value` as :func:`as_real` does, if it is finite."""
     value = as_real(value, name)
-    if value.is_meta:
-        raise ValueError(f"{name} must hold numbers, got a tensor on the meta device")
     if not all_finite(value):
         index = tuple((~value.isfinite()).nonzero()[0].tolist())
         kind = "NaN" if value[index].isnan() else "infinity"
@@ -60,7 +56,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 def all_finite(tensor: Tensor) -> bool:
     """Whether `tensor` holds neither NaN nor infinity."""
-    # A sum is far cheaper than isfinite, and finite whenever no closer look is needed.
+    # A sum is far cheaper than isfinite. If it is not finite, it may only have overflowed.
     return math.isfinite(tensor.detach().sum()) or bool(tensor.isfinite().all())
 
 
@@ -88,11 +84,14 @@ def check_cloud_shape(shape: tuple[int, ...], name: str) -> None:
 
 def as_shaped(value: Any, name: str, shape: tuple[int, ...]) -> Tensor:
     """Return `value` as a finite tensor whose last axes are `shape`."""
-    tensor = as_tensor(value, name)
-    tail = tuple(tensor.shape[-len(shape) :])
+    return check_last_axes(as_tensor(value, name), name, shape)
+
+
+def check_last_axes(tensor: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
+    """Return `tensor` if its last axes are `shape`."""
+    tail = tensor.shape[-len(shape) :]
     if tail != shape:
-        hint = ": it looks transposed" if tail == shape[::-1] else ""
-        hint = ": it is empty" if 0 in tail else hint
+        hint = ": it is empty" if 0 in tail else ": it looks transposed" * (tail == shape[::-1])
         expected = ", ".join(map(str, shape))
         raise ValueError(
             f"{name} must have shape (..., {expected}), got {tuple(tensor.shape)}{hint}"

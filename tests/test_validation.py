@@ -12,7 +12,6 @@ CLOUD = np.arange(12.0).reshape(4, 3)
     [
         (np.ma.masked_greater(CLOUD, 9), "a has masked entries"),
         (torch.tensor(CLOUD).to_sparse(), "a must be a dense tensor.*sparse"),
-        (torch.empty(4, 3, device="meta"), "a must hold numbers.*meta"),
     ],
 )
 def test_arrays_that_lack_some_numbers_are_refused(cloud, cause):

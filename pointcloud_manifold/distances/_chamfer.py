@@ -3,13 +3,10 @@
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pointcloud_manifold.distances._common import as_pairs
+from pointcloud_manifold.distances._common import as_pairs, nearest_rows
 from pointcloud_manifold.ops.neighbors.gaps import mean_squares
-from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways
-from pointcloud_manifold.ops.runtime.transforms import opaque
 
 
-@opaque
 def chamfer(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> Tensor:
     r"""Return the mean squared nearest distance, summed over both directions.
 
@@ -43,4 +40,4 @@ def chamfer(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> Tensor:
     6.0
     """
     batch, a, b = as_pairs(a, b)
-    return mean_squares(a, b, *nearest_both_ways(a, b)).reshape(batch)
+    return mean_squares(a, b, *nearest_rows(a.detach(), b.detach())).reshape(batch)

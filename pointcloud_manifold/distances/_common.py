@@ -8,6 +8,7 @@ from pointcloud_manifold._validation import check_positive, flatten_batches
 from pointcloud_manifold.ops.neighbors.gaps import matched_gaps
 from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways
 from pointcloud_manifold.ops.runtime.inputs import as_input_cloud
+from pointcloud_manifold.ops.runtime.operators import torch_op
 from pointcloud_manifold.ops.runtime.scaling import magnitude
 
 
@@ -25,14 +26,20 @@ def as_pairs(
     return batch, a, b
 
 
+@torch_op(lambda *clouds: [x.new_empty(x.shape[:2], dtype=torch.int64) for x in clouds])
+def nearest_rows(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the row of each point's nearest neighbour in the other cloud."""
+    return nearest_both_ways(a, b)
+
+
 def nearest_gaps(a: Tensor, b: Tensor) -> list[Tensor]:
     """Return the vectors to each point of `a`, and of `b`, from its nearest in the other cloud."""
-    return matched_gaps(a, b, *nearest_both_ways(a, b))
+    return matched_gaps(a, b, *nearest_rows(a.detach(), b.detach()))
 
 
 def lengths_of(gaps: Tensor) -> Tensor:
-    """Return the lengths ``(B, k)`` of `gaps` ``(B, k, D)``, even if their squares overflow."""
-    unit = magnitude(gaps).nan_to_num(posinf=1.0)
+    """Return the lengths ``(B, k)`` of `gaps` ``(B, k, D)``, in any units."""
+    unit = magnitude(gaps)
     return root((gaps / unit).square().sum(2)) * unit[:, 0]
 
 
@@ -54,5 +61,5 @@ def power_sum(groups: list[Tensor], power: float) -> Tensor:
     lengths = torch.cat([lengths_of(gaps) / gaps.shape[1] ** (1 / power) for gaps in groups], 1)
     # In units of the longest, high powers neither overflow nor all vanish.
     longest = lengths.detach().amax(1)
-    longest = longest.masked_fill((longest == 0) | longest.isinf(), 1)
+    longest = longest.masked_fill(longest == 0, 1)
     return torch.linalg.vector_norm(lengths / longest[:, None], power, dim=1) * longest

@@ -11,10 +11,8 @@ from pointcloud_manifold.distances._common import (
     nearest_gaps,
     power_sum,
 )
-from pointcloud_manifold.ops.runtime.transforms import opaque
 
 
-@opaque
 def hausdorff(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> Tensor:
     r"""Return the largest distance from a point of either cloud to the other cloud.
 
@@ -48,7 +46,6 @@ def hausdorff(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> Tensor:
     return lengths_of(torch.cat(nearest_gaps(a, b), 1)).amax(1).reshape(batch)
 
 
-@opaque
 def averaged_hausdorff(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float = 2) -> Tensor:
     r"""Return the Hausdorff distance with means in place of maxima, which outliers sway less.
 

@@ -6,29 +6,24 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pointcloud_manifold._validation import RandomState, as_cloud
+from pointcloud_manifold._limits import check_size
+from pointcloud_manifold._validation import RandomState
 from pointcloud_manifold.distances._common import root
-from pointcloud_manifold.distances._quantiles import (
-    MAX_RESULT_SIZE,
-    Quantiles,
-    check_kept,
-    halved_from,
-    paired,
-)
 from pointcloud_manifold.distances.directions import directions_for
+from pointcloud_manifold.distances.sliced import Quantiles, check_kept, paired
 from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.chunks import chunk_size
+from pointcloud_manifold.ops.runtime.inputs import as_input_cloud
+from pointcloud_manifold.ops.runtime.operators import torch_op
 from pointcloud_manifold.ops.runtime.scaling import magnitude
-from pointcloud_manifold.ops.runtime.transforms import opaque
 from pointcloud_manifold.ops.transport.slicing import fewest_directions
 
-#: The clouds along a tile's side, and the projections of them that are held at once: as a rule,
-#: and at most.
-_MAX_SIDE, _VALUES_AT_ONCE, _MAX_VALUES = 1024, 2**21, 2**23
-#: If a cloud is close to this many, they are measured together and not one by one.
-_CROWD = 8
+#: The most clouds along a side of a tile of the matrix.
+_MAX_SIDE = 1024
+#: A cloud that is close to this many others is measured again by a product, not pair by pair.
+_MIN_CLUSTER = 8
 
 
-@opaque
 def pairwise_sliced_wasserstein(
     a: Tensor | ArrayLike,
     b: Tensor | ArrayLike | None = None,
@@ -66,15 +61,29 @@ def pairwise_sliced_wasserstein(
     [[0.0, 1.0, 3.0], [1.0, 0.0, 2.0], [3.0, 2.0, 0.0]]
     """
     alone = b is None
-    a, b = _as_lists(a, b)
-    directions = directions_for(a, n_projections, directions, random_state)
+    a = as_input_cloud(a, "a")
+    b = a if b is None else as_input_cloud(b, "b")
+    if a.ndim != 3 or b.ndim != 3 or a.shape[2] != b.shape[2] or a.device != b.device:
+        raise ValueError(
+            "a and b must have shapes (N, n, D) and (M, m, D) on one device, got "
+            f"{tuple(a.shape)} on {a.device} and {tuple(b.shape)} on {b.device}"
+        )
+    check_size(len(a) * len(b), "pairs of clouds")
+    a, b = (x.to(torch.promote_types(a.dtype, b.dtype)) for x in (a, b))
+    return _all_pairs(a, b, directions_for(a, n_projections, directions, random_state), alone)
+
+
+@torch_op(lambda a, b, *_: a.new_empty(len(a), len(b)))
+def _all_pairs(a: Tensor, b: Tensor, directions: Tensor, alone: bool) -> Tensor:
+    """Return the matrix of distances. If `alone`, `b` is `a`, and half of it is computed."""
     size = a.shape[1] if a.shape[1] == b.shape[1] else a.shape[1] + b.shape[1]
-    fewest = max(map(fewest_directions, (a, b)))
-    side = max(1, min(_MAX_SIDE, _MAX_VALUES // (size * max(fewest, a.shape[2]))))
+    fewest = max(*map(fewest_directions, (a, b)), a.shape[2])
+    # Every tile sorts its clouds again, so tiles are larger than an ordinary chunk.
+    side = min(_MAX_SIDE, 2 * chunk_size(size * fewest))
     of_a, of_b = ([slice(i, i + side) for i in range(0, len(x), side)] for x in (a, b))
     if dispatch.needs_gradient(a, b, directions):
         sorts = len(a) * len(of_b) + (0 if alone else len(b) * len(of_a))
-        check_kept(sorts, size * len(directions))
+        check_kept(sorts * size * len(directions))
     distances = a.new_empty((len(a), len(b)))
     for rows, columns in itertools.product(of_a, of_b):
         if alone and rows == columns:
@@ -91,7 +100,8 @@ def _tile(a: Tensor, other: Tensor | None, directions: Tensor) -> Tensor:
     """Return all distances from `a` to `other`; without it, those within `a` above the diagonal."""
     distances, close = _by_products(a, other, directions)
     b, close = (a, close.triu(1)) if other is None else (other, close)
-    while (counts := close.sum(1)).max() >= _CROWD:
+    # Products relative to one member of a cluster keep the digits of the distances within it.
+    while (counts := close.sum(1)).max() >= _MIN_CLUSTER:
         first = counts.argmax(0, keepdim=True)
         columns = close[first[0]].nonzero()[:, 0]
         rows = torch.cat([first, close[:, columns].any(1).index_fill(0, first, 0).nonzero()[:, 0]])
@@ -100,24 +110,25 @@ def _tile(a: Tensor, other: Tensor | None, directions: Tensor) -> Tensor:
         distances = distances.index_put(block, again.where(close[block], distances[block]))
         close[block] &= still
     if len(pairs := close.nonzero()):
-        chunks = pairs.split(max(1, _VALUES_AT_ONCE // (a[0].numel() + b[0].numel())))
+        chunks = pairs.split(chunk_size(2 * (a[0].numel() + b[0].numel())))
         exact = torch.cat([paired(a[x[:, 0]], b[x[:, 1]], directions) for x in chunks])
         distances = distances.index_put(pairs.unbind(1), exact)
     return distances
 
 
 def _by_products(a: Tensor, b: Tensor | None, directions: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the distances, and which have lost digits. All is taken relative to the first cloud.
+    """Return the distances by ``|x|^2 + |y|^2 - 2 x.y``, and which lost digits to cancellation.
 
-    So its own distances lose none, and nor do those among clouds that are close to it.
+    The features x and y are taken relative to those of the first cloud. So its own distances lose
+    no digits, and nor do those among clouds that are close to it.
     """
     dtype = dispatch.widest_float(a.device)
     centre = a.detach()[0].amin(0).to(dtype)
-    sets = [halved_from(centre, x.to(dtype)) for x in (a, b) if x is not None]
+    sets = [x.to(dtype) - centre for x in (a, b) if x is not None]
     unit = torch.stack([magnitude(x).max() for x in sets]).max()
     sets = [x / unit for x in sets]
     quantiles, fewest = Quantiles(a.shape[1], sets[-1].shape[1], unit), fewest_directions(a)
-    step = fewest * max(1, _VALUES_AT_ONCE // (fewest * quantiles.size * max(map(len, sets))))
+    step = fewest * chunk_size(2 * fewest * quantiles.size * max(map(len, sets)))
     products = unit.new_zeros((len(a), len(sets[-1])))
     norms = [unit.new_zeros(len(x)) for x in sets]
     with dispatch.no_autocast():
@@ -132,20 +143,4 @@ def _by_products(a: Tensor, b: Tensor | None, directions: Tensor) -> tuple[Tenso
     squares = torch.add(sizes, products, alpha=-2)
     close = squares < 1e9 * torch.finfo(dtype).eps * sizes
     close[0] = False
-    return (root(squares / (quantiles.total * len(directions))) * unit * 2).to(a.dtype), close
-
-
-def _as_lists(a: Tensor | ArrayLike, b: Tensor | ArrayLike | None) -> tuple[Tensor, Tensor]:
-    a = as_cloud(a, "a")
-    b = a if b is None else as_cloud(b, "b")
-    if a.ndim != 3 or b.ndim != 3 or a.shape[2] != b.shape[2] or a.device != b.device:
-        raise ValueError(
-            "a and b must have shapes (N, n, D) and (M, m, D) on one device, got "
-            f"{tuple(a.shape)} on {a.device} and {tuple(b.shape)} on {b.device}"
-        )
-    if len(a) * len(b) > MAX_RESULT_SIZE:
-        raise ValueError(
-            f"a and b must make at most {MAX_RESULT_SIZE:,} pairs, got {len(a):,} by {len(b):,}"
-        )
-    dtype = torch.promote_types(a.dtype, b.dtype)
-    return a.to(dtype), b.to(dtype)
+    return (root(squares / (quantiles.total * len(directions))) * unit).to(a.dtype), close

@@ -9,10 +9,10 @@ from pointcloud_manifold._validation import (
     MAX_AMBIENT_DIM,
     RandomState,
     as_generator,
-    as_tensor,
     check_count,
 )
-from pointcloud_manifold.ops.runtime.scaling import magnitude
+from pointcloud_manifold.ops.runtime.inputs import as_input, constant_on, is_readable
+from pointcloud_manifold.ops.runtime.operators import torch_op
 
 MAX_PROJECTIONS = 10**6
 
@@ -51,7 +51,8 @@ def slicing_directions(n_projections: int, dim: int, random_state: RandomState =
         angles = np.pi * (np.arange(count) / count + 2 * rng.random())
         return torch.from_numpy(np.column_stack([np.cos(angles), np.sin(angles)]))
     frames, triangles = np.linalg.qr(rng.standard_normal((-(-count // dim), dim, dim)))
-    frames *= np.copysign(1, triangles.diagonal(0, 1, 2))[:, None]  # QR's own signs are not random.
+    # The frames are uniform only once the signs that QR chose are undone.
+    frames *= np.copysign(1, triangles.diagonal(0, 1, 2))[:, None]
     return torch.from_numpy(frames.reshape(-1, dim)[:count])
 
 
@@ -64,17 +65,31 @@ def directions_for(
     clouds: Tensor, n_projections: int, given: Tensor | ArrayLike | None, random_state: RandomState
 ) -> Tensor:
     """Return the `given` directions as unit vectors, or else new ones, typed like `clouds`."""
-    dim = clouds.shape[-1]
+    clouds, dim = clouds.detach(), clouds.shape[-1]
     if given is None:
-        return slicing_directions(n_projections, dim, random_state).to(clouds)
-    directions = as_tensor(given, "directions")
+        # A compiled graph can hold a seed. A generator draws anew in each call, outside of it.
+        if isinstance(random_state, int):
+            return _from_seed(clouds, check_projections(n_projections), random_state)
+        given = slicing_directions(n_projections, dim, random_state)
+    directions = as_input(given, "directions")
     if directions.shape[1:] != (dim,) or len(directions) == 0:
         raise ValueError(
             f"directions must have shape (n_projections, {dim}), one in each row and at least "
             f"one, got {tuple(directions.shape)}"
         )
-    directions = (directions / magnitude(directions[:, None])[:, 0]).to(clouds)
+    return _normalized(clouds, directions)
+
+
+@torch_op(lambda clouds, count, seed: clouds.new_empty(count, clouds.shape[-1]))
+def _from_seed(clouds: Tensor, count: int, seed: int) -> Tensor:
+    directions = slicing_directions(count, clouds.shape[-1], seed)
+    return constant_on(directions.to(clouds.dtype), clouds.device)
+
+
+@torch_op(lambda clouds, directions: clouds.new_empty(directions.shape))
+def _normalized(clouds: Tensor, directions: Tensor) -> Tensor:
+    directions = directions.to(torch.promote_types(directions.dtype, clouds.dtype))
     lengths = torch.linalg.vector_norm(directions, dim=1, keepdim=True)
-    if not lengths.all():
+    if is_readable(lengths) and not lengths.all():
         raise ValueError(f"directions must not be zero, got zero in row {int(lengths.argmin())}")
-    return directions / lengths
+    return constant_on((directions / lengths).to(clouds.dtype), clouds.device)

@@ -2,19 +2,25 @@
 
 import math
 
+import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pointcloud_manifold._validation import RandomState, as_cloud, flatten_batches
-from pointcloud_manifold.distances._common import as_pairs
-from pointcloud_manifold.distances._quantiles import check_kept, paired
+from pointcloud_manifold._limits import check_size
+from pointcloud_manifold._validation import RandomState, flatten_batches
+from pointcloud_manifold.distances._common import as_pairs, root
 from pointcloud_manifold.distances.directions import directions_for
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.transforms import opaque
-from pointcloud_manifold.ops.transport.slicing import sorted_projections
+from pointcloud_manifold.ops.runtime.inputs import as_input_cloud, constant_on
+from pointcloud_manifold.ops.runtime.operators import torch_op
+from pointcloud_manifold.ops.runtime.scaling import magnitude
+from pointcloud_manifold.ops.transport.slicing import block_size, sorted_projections
+
+#: A block of work takes whole multiples of this many directions, which fill the sorting kernel.
+_DIRECTIONS_STEP = 16
 
 
-@opaque
 def sliced_wasserstein(
     a: Tensor | ArrayLike,
     b: Tensor | ArrayLike,
@@ -40,7 +46,8 @@ def sliced_wasserstein(
     directions : array-like, shape (L, D), optional
         In place of those. They are scaled to length one.
     random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=0
-        By default every call has the same directions. In a loss, pass a generator.
+        By default every call has the same directions. In a loss, pass a generator. In a compiled
+        graph or a CUDA graph, which cannot hold one, pass ``directions=torch.randn(L, D)`` instead.
 
     Returns
     -------
@@ -64,11 +71,10 @@ def sliced_wasserstein(
     batch, a, b = as_pairs(a, b)
     directions = directions_for(a, n_projections, directions, random_state)
     if dispatch.needs_gradient(a, b, directions):
-        check_kept(len(a), (a.shape[1] + b.shape[1]) * len(directions))
+        check_kept(len(a) * (a.shape[1] + b.shape[1]) * len(directions))
     return paired(a, b, directions).reshape(batch)
 
 
-@opaque
 def sliced_features(
     clouds: Tensor | ArrayLike,
     n_projections: int = 300,
@@ -99,7 +105,7 @@ def sliced_features(
     >>> len(a), round(float((a - b).norm()), 6)
     (20, 1.0)
     """
-    batch, (clouds,) = flatten_batches(clouds=(as_cloud(clouds, "clouds"), 2))
+    batch, (clouds,) = flatten_batches(clouds=(as_input_cloud(clouds, "clouds"), 2))
     directions = directions_for(clouds, n_projections, directions, random_state)
     features = quantile_features(clouds, directions)
     return features.reshape(*batch, features.shape[1])
@@ -108,5 +114,57 @@ def sliced_features(
 def quantile_features(clouds: Tensor, directions: Tensor) -> Tensor:
     """Return :func:`sliced_features` of clouds ``(B, n, D)`` on unit directions."""
     width = clouds.shape[1] * len(directions)
-    check_kept(len(clouds), width)
+    check_kept(len(clouds) * width)
     return sorted_projections(clouds, directions / math.sqrt(width)).flatten(1)
+
+
+def check_kept(count: int) -> None:
+    """Refuse to keep too many sorted projections."""
+    what = "sorted projections to keep, as features or for a gradient"
+    check_size(count, what, advice="lower n_projections, or take fewer clouds at a time")
+
+
+class Quantiles:
+    """The intervals on which the quantile functions of n and of m points are both constant."""
+
+    def __init__(self, n: int, m: int, like: Tensor) -> None:
+        #: The number of intervals, and their total length in the units of the weights.
+        self.size, self.total = n, n
+        self._rows: dict[int, Tensor] = {}
+        if n != m:
+            # In units of 1 / (n m), all steps of both quantile functions lie at whole numbers.
+            starts = np.union1d(np.arange(n) * m, np.arange(m) * n)
+            self.size, self.total = len(starts), n * m
+            self._rows = {
+                k: constant_on(torch.from_numpy(starts // (n * m // k)), like.device)
+                for k in (n, m)
+            }
+            weights = torch.from_numpy(np.diff(starts, append=n * m) ** 0.5)
+            self._weights = constant_on(weights.to(like.dtype), like.device)
+
+    def of(self, clouds: Tensor, directions: Tensor) -> Tensor:
+        """Return the quantiles ``(B, size, L)``, each times the root of its interval's length."""
+        values = sorted_projections(clouds, directions)
+        if not self._rows:
+            return values
+        return values.index_select(1, self._rows[clouds.shape[1]]) * self._weights[:, None]
+
+
+@torch_op(lambda a, *_: a.new_empty(len(a)))
+def paired(a: Tensor, b: Tensor, directions: Tensor) -> Tensor:
+    """Return the distances ``(B,)`` of clouds ``(B, n, D)`` and ``(B, m, D)``, on unit vectors."""
+    # Far from the origin, projections would round away the gaps.
+    corner = torch.minimum(*(x.detach().amin(1, keepdim=True) for x in (a, b)))
+    a, b = a - corner, b - corner
+    unit = torch.maximum(magnitude(a), magnitude(b))
+    quantiles, sums = Quantiles(a.shape[1], b.shape[1], a), []
+    # A block holds `n_sorts` pairs of a cloud and a direction. It takes 64 directions if they fit,
+    # and more if the whole batch fits with them.
+    n_sorts = block_size(a) // quantiles.size
+    width = min(n_sorts, max(64, n_sorts // max(1, len(a))))
+    width = max(1, width // _DIRECTIONS_STEP) * _DIRECTIONS_STEP
+    step = max(1, n_sorts // width)
+    for x, y in zip((a / unit).split(step), (b / unit).split(step), strict=True):
+        gaps = (quantiles.of(x, some) - quantiles.of(y, some) for some in directions.split(width))
+        sums.append(torch.stack([(gap * gap).sum((1, 2)) for gap in gaps]).sum(0))
+    return root(torch.cat(sums) / (quantiles.total * len(directions))) * unit.flatten()

@@ -8,28 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointcloud_manifold._validation import (
-    all_finite,
-    as_cloud,
-    as_tensor,
-    check_choice,
-    flatten_batches,
-)
-from pointcloud_manifold.fisher._bandwidth import whitening
-from pointcloud_manifold.fisher._kernels import (
+from pointcloud_manifold._validation import all_finite, check_choice, flatten_batches
+from pointcloud_manifold.fisher.kernels import (
     COMPACT,
     KERNELS,
     log_mass,
     log_sigmoid,
     sigmoid_reach,
 )
+from pointcloud_manifold.fisher.placement import make_frame, transform
 from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
 from pointcloud_manifold.ops.neighbors.pairs import Pairs, negligible_beyond
-from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.transforms import opaque
+from pointcloud_manifold.ops.runtime.inputs import as_input, as_input_cloud
+from pointcloud_manifold.ops.runtime.operators import torch_op
 
 
-@opaque
 def density(x: Any, cloud: Any, bandwidth: Any, *, kernel: str = "gaussian") -> Tensor:
     r"""Evaluate a cloud's kernel density estimate.
 
@@ -89,7 +82,6 @@ def density(x: Any, cloud: Any, bandwidth: Any, *, kernel: str = "gaussian") -> 
     return values.exp().to(dtype)
 
 
-@opaque
 def log_density(x: Any, cloud: Any, bandwidth: Any, *, kernel: str = "gaussian") -> Tensor:
     r"""Evaluate :math:`\log p(x; X)`, the logarithm of :func:`density`, at any distance.
 
@@ -130,7 +122,7 @@ def log_density(x: Any, cloud: Any, bandwidth: Any, *, kernel: str = "gaussian")
 def _log_density(x: Any, cloud: Any, bandwidth: Any, kernel: str) -> tuple[Tensor, torch.dtype]:
     """Return the log-density in the device's widest float, and the dtype of the inputs."""
     check_choice(kernel, "kernel", KERNELS)
-    x, cloud = as_tensor(x, "x"), as_cloud(cloud, "cloud")
+    x, cloud = as_input(x, "x"), as_input_cloud(cloud, "cloud")
     n_points, dim = cloud.shape[-2:]
     if x.ndim < 2 or x.shape[-1] != dim:
         raise ValueError(
@@ -138,21 +130,20 @@ def _log_density(x: Any, cloud: Any, bandwidth: Any, kernel: str) -> tuple[Tenso
             f"got {tuple(x.shape)}"
         )
     batch, (x, cloud) = flatten_batches(x=(x, 2), cloud=(cloud, 2))
-    dtype = x.dtype
-    change = whitening(bandwidth, dim, cloud.device)
-    # Centring first keeps the whitening from rounding away the detail of a distant cloud.
-    centre = cloud.detach().median(dim=1, keepdim=True).values.to(change.dtype)
-    with dispatch.no_autocast():
-        x, cloud = (x - centre) @ change, (cloud - centre) @ change
-    if not (all_finite(x) and all_finite(cloud)):
-        raise ValueError(f"bandwidth is too small: x and cloud overflow in units of {bandwidth}")
-    log_scale = change.diagonal().log().sum() - math.log(n_points) - log_mass(kernel, dim)
-    return (_log_sums(x, cloud, kernel, dtype) + log_scale).view((*batch, x.shape[1])), dtype
+    frame = make_frame(bandwidth, dim, False, cloud.device)
+    log_scale = frame.diagonal().log().sum() - math.log(n_points)
+    return (_log_sums(x, cloud, frame, kernel) + log_scale).view((*batch, x.shape[1])), x.dtype
 
 
-def _log_sums(x: Tensor, cloud: Tensor, kernel: str, precision: torch.dtype) -> Tensor:
-    """Return the logarithm ``(B q,)`` of the sum of kernels, at unit bandwidth."""
-    n_points, dim = cloud.shape[1:]
+@torch_op(lambda x, cloud, frame, kernel: frame.new_empty(x.shape[0] * x.shape[1]))
+def _log_sums(x: Tensor, cloud: Tensor, frame: Tensor, kernel: str) -> Tensor:
+    """Return the logarithm ``(B q,)`` of the sum of normalized kernels, at unit bandwidth."""
+    (n_points, dim), precision = cloud.shape[1:], cloud.dtype
+    # Centring first keeps the change of units from rounding away the detail of a distant cloud.
+    centre = cloud.detach().median(dim=1, keepdim=True).values.to(frame.dtype)
+    x, cloud = transform(x - centre, frame), transform(cloud - centre, frame)
+    if not (all_finite(x) and all_finite(cloud)):  # The search for pairs needs this on any device.
+        raise ValueError("x and cloud must be finite in units of the bandwidth")
 
     def over_pairs(block: Callable, profile: Callable[[Tensor], Tensor], reach: float) -> Tensor:
         return Pairs(x, cloud, reach, cost=dim).map(
@@ -162,12 +153,14 @@ def _log_sums(x: Tensor, cloud: Tensor, kernel: str, precision: torch.dtype) -> 
         )[0]
 
     if kernel == "gaussian":
-        return over_pairs(_log_sum, lambda r2: r2 / -2, negligible_beyond(n_points, precision))
-    if kernel == "sigmoid":
+        logs = over_pairs(_log_sum, lambda r2: r2 / -2, negligible_beyond(n_points, precision))
+    elif kernel == "sigmoid":
         reach = sigmoid_reach(_farthest(x.detach(), cloud.detach()), n_points, precision)
-        return over_pairs(_log_sum, log_sigmoid, reach)
-    sums = over_pairs(_sum, COMPACT[kernel], 1.0)
-    return sums.masked_fill(sums == 0, 1).log().masked_fill(sums == 0, -math.inf)
+        logs = over_pairs(_log_sum, log_sigmoid, reach)
+    else:
+        sums = over_pairs(_sum, COMPACT[kernel], 1.0)
+        logs = sums.masked_fill(sums == 0, 1).log().masked_fill(sums == 0, -math.inf)
+    return logs - log_mass(kernel, dim)
 
 
 def _farthest(x: Tensor, cloud: Tensor) -> float:
@@ -184,6 +177,6 @@ def _sum(profile: Callable, padding: Tensor, x: Tensor, points: Tensor) -> tuple
 
 def _log_sum(log_profile: Callable, padding: Tensor, x: Tensor, points: Tensor) -> tuple[Tensor]:
     exponents = log_profile((points - x[..., None]).square().sum(0)).masked_fill(padding, -math.inf)
-    # torch.logsumexp's weights no longer sum to one when the exponents are huge.
+    # torch.logsumexp would do, but its gradient loses accuracy when the exponents are huge.
     largest = exponents.detach().amax(-1).clamp(min=torch.finfo(x.dtype).min)
     return ((exponents - largest[:, None]).exp().sum(-1).log() + largest,)

@@ -4,12 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from pointcloud_manifold._validation import all_finite, as_cloud, as_shaped, flatten_batches
+from pointcloud_manifold._validation import check_last_axes, flatten_batches
 from pointcloud_manifold.fisher.form import DEFAULT_RTOL, FisherForm, check_matrix_size
-from pointcloud_manifold.ops.runtime.transforms import opaque
+from pointcloud_manifold.ops.runtime.inputs import as_input, as_input_cloud
 
 
-@opaque
 def inner_product(
     u: Any,
     v: Any,
@@ -67,12 +66,11 @@ def inner_product(
     12.0
     """
     cloud, form = _prepare(cloud, bandwidth, quadrature, rtol, kernel)
-    u, v = as_shaped(u, "u", cloud.shape[-2:]), as_shaped(v, "v", cloud.shape[-2:])
+    u, v = _as_field(u, "u", cloud), _as_field(v, "v", cloud)
     batch, (u, v, cloud) = flatten_batches(u=(u, 2), v=(v, 2), cloud=(cloud, 2))
-    return _finite(form.inner_product(cloud, u, v), form).reshape(batch)
+    return form.inner_product(cloud, u, v).reshape(batch)
 
 
-@opaque
 def squared_norm(
     v: Any,
     cloud: Any,
@@ -111,13 +109,10 @@ def squared_norm(
     [0.0, 24.5]
     """
     cloud, form = _prepare(cloud, bandwidth, quadrature, rtol, kernel)
-    batch, (v, cloud) = flatten_batches(
-        v=(as_shaped(v, "v", cloud.shape[-2:]), 2), cloud=(cloud, 2)
-    )
-    return _finite(form.squared_norm(cloud, v), form).reshape(batch)
+    batch, (v, cloud) = flatten_batches(v=(_as_field(v, "v", cloud), 2), cloud=(cloud, 2))
+    return form.squared_norm(cloud, v).reshape(batch)
 
 
-@opaque
 def gram_matrix(
     vectors: Any,
     cloud: Any,
@@ -150,16 +145,15 @@ def gram_matrix(
            [0.  , 0.34]])
     """
     cloud, form = _prepare(cloud, bandwidth, quadrature, rtol, kernel)
-    vectors = as_shaped(vectors, "vectors", cloud.shape[-2:])
+    vectors = _as_field(vectors, "vectors", cloud)
     if vectors.ndim < 3:
         raise ValueError(f"vectors must have shape (..., m, n, D), got {tuple(vectors.shape)}")
     batch, (vectors, cloud) = flatten_batches(vectors=(vectors, 3), cloud=(cloud, 2))
     m = vectors.shape[1]
     check_matrix_size(len(cloud), m)
-    return _finite(form.gram(cloud, vectors), form).reshape(*batch, m, m)
+    return form.gram(cloud, vectors).reshape(*batch, m, m)
 
 
-@opaque
 def metric_vector_product(
     v: Any,
     cloud: Any,
@@ -193,13 +187,10 @@ def metric_vector_product(
            [-6.]])
     """
     cloud, form = _prepare(cloud, bandwidth, quadrature, rtol, kernel)
-    batch, (v, cloud) = flatten_batches(
-        v=(as_shaped(v, "v", cloud.shape[-2:]), 2), cloud=(cloud, 2)
-    )
-    return _finite(form.apply(cloud, v[:, None]), form).reshape(*batch, *cloud.shape[1:])
+    batch, (v, cloud) = flatten_batches(v=(_as_field(v, "v", cloud), 2), cloud=(cloud, 2))
+    return form.apply(cloud, v[:, None]).reshape(*batch, *cloud.shape[1:])
 
 
-@opaque
 def metric_matrix(
     cloud: Any,
     bandwidth: Any,
@@ -239,21 +230,17 @@ def metric_matrix(
     """
     cloud, form = _prepare(cloud, bandwidth, quadrature, rtol, kernel)
     batch, (cloud,) = flatten_batches(cloud=(cloud, 2))
-    matrix = _finite(form.matrix(cloud), form)
+    matrix = form.matrix(cloud)
     return matrix.reshape(*batch, *matrix.shape[1:])
 
 
 def _prepare(
     cloud: Any, bandwidth: Any, quadrature: str, rtol: float, kernel: str
 ) -> tuple[Tensor, FisherForm]:
-    cloud = as_cloud(cloud, "cloud")
-    return cloud, FisherForm(cloud.shape[-2], cloud.shape[-1], bandwidth, quadrature, rtol, kernel)
+    cloud = as_input_cloud(cloud, "cloud")
+    n_points, dim = cloud.shape[-2:]
+    return cloud, FisherForm(n_points, dim, bandwidth, quadrature, rtol, kernel, cloud.device)
 
 
-def _finite(result: Tensor, form: FisherForm) -> Tensor:
-    if not all_finite(result):
-        raise ValueError(
-            f"bandwidth is too small for the velocities: at {form.sigma:.3g} the metric overflows "
-            f"{result.dtype}; expected a larger bandwidth, or other units"
-        )
-    return result
+def _as_field(value: Any, name: str, cloud: Tensor) -> Tensor:
+    return check_last_axes(as_input(value, name), name, cloud.shape[-2:])

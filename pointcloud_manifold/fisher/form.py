@@ -1,52 +1,56 @@
 """The Fisher metric for one kernel, bandwidth and quadrature, on inputs already checked."""
 
 import copy
-import dataclasses
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pointcloud_manifold._validation import check_choice
-from pointcloud_manifold.fisher._kernels import COMPACT, KERNELS
-from pointcloud_manifold.fisher.placement import make_frame, place, transform
+from pointcloud_manifold._limits import MAX_MATRIX_ENTRIES, check_size
+from pointcloud_manifold._validation import as_tensor, check_choice
+from pointcloud_manifold.fisher.kernels import COMPACT, KERNELS
+from pointcloud_manifold.fisher.placement import CPU, make_frame, place, transform
 from pointcloud_manifold.fisher.quadrature.lattice_rule import DEFAULT_RTOL, LatticeRule, check_rtol
 from pointcloud_manifold.fisher.quadrature.node_rules import NodeRule, points_rule, sampled_rule
 from pointcloud_manifold.fisher.quadrature.sigmoid_rules import SigmoidLatticeRule, SigmoidNodes
 from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.chunks import chunk_size
+from pointcloud_manifold.ops.runtime.operators import torch_op
 
-#: The most entries, over a whole batch, of a dense matrix: 4 GiB in float64.
-MAX_MATRIX_ENTRIES = 2**29
-_DIRECTION_ENTRIES = 2**21
-#: Up to this many entries, products with unit vectors are quicker than a search for pairs.
+#: Up to this many entries, a matrix is quicker by products with unit vectors than by its kernel.
 _TINY_ENTRIES = 600
 
 
+class _Settings(NamedTuple):
+    """What decides a quadrature rule. Unlike a rule, it can be written into a compiled graph."""
+
+    dim: int
+    n_points: int
+    quadrature: str
+    kernel: str
+    rtol: float
+    #: The fields of `LatticeRule` by these names.
+    refine: bool = True
+    cancels: bool = True
+
+    @property
+    def on_lattice(self) -> bool:
+        return self.quadrature == "integral" and self.dim <= 3
+
+
 def check_matrix_size(n_matrices: int, size: int) -> None:
-    """Refuse dense matrices past `MAX_MATRIX_ENTRIES`."""
-    if n_matrices * size**2 > MAX_MATRIX_ENTRIES:
-        raise ValueError(
-            f"{n_matrices} dense {size} x {size} matrices have {n_matrices * size**2:,} entries, "
-            f"expected at most {MAX_MATRIX_ENTRIES:,}: use inner products, which need no matrix"
-        )
-
-
-def _choose_rule(
-    n_points: int, dim: int, quadrature: str, rtol: float, kernel: str
-) -> LatticeRule | NodeRule:
-    if check_choice(kernel, "kernel", KERNELS) in COMPACT:
-        raise ValueError(
-            f"kernel must be 'gaussian' or 'sigmoid' for the metric, got {kernel!r}: it ends too "
-            "abruptly at the edge of its support, so a point's Fisher information is infinite"
-        )
-    if quadrature == "integral" and dim <= 3:
-        return LatticeRule(rtol) if kernel == "gaussian" else SigmoidLatticeRule(rtol)
-    rule = points_rule() if quadrature == "points" else sampled_rule(dim, n_points, rtol)
-    return rule if kernel == "gaussian" else SigmoidNodes.like(rule)
+    """Refuse a batch of dense ``size x size`` matrices that is past the limit."""
+    advice = "use inner products, which need no matrix"
+    check_size(n_matrices * size**2, "entries in dense matrices", MAX_MATRIX_ENTRIES, advice)
 
 
 class FisherForm:
-    """The metric on clouds ``(B, n, D)``, for directions ``(B, m, n, D)`` of the same dtype."""
+    """The metric on clouds ``(B, n, D)``, for directions ``(B, m, n, D)`` of the same dtype.
+
+    It works under ``torch.func`` and ``torch.compile``. A loss that makes one in each call should
+    give the clouds' `device`, so that the bandwidth is never copied to the host or from it.
+    """
 
     def __init__(
         self,
@@ -56,12 +60,20 @@ class FisherForm:
         quadrature: str = "integral",
         rtol: float = DEFAULT_RTOL,
         kernel: str = "gaussian",
+        device: torch.device = CPU,
     ) -> None:
         self.quadrature = check_choice(quadrature, "quadrature", ("integral", "points"))
-        rtol = check_rtol(rtol)
-        self._rule = _choose_rule(n_points, dim, quadrature, rtol, kernel)
+        if check_choice(kernel, "kernel", KERNELS) in COMPACT:
+            raise ValueError(
+                f"kernel must be 'gaussian' or 'sigmoid' for the metric, got {kernel!r}: it ends "
+                "too abruptly at the edge of its support, so a point's Fisher information is "
+                "infinite"
+            )
+        self._settings = _Settings(dim, n_points, quadrature, kernel, check_rtol(rtol))
+        if not torch.compiler.is_compiling():
+            _choose_rule(self._settings)  # Raises early if rtol needs too many nodes.
         #: Rows times this matrix are in bandwidths.
-        self.frame = make_frame(bandwidth, dim, tilted=isinstance(self._rule, LatticeRule))
+        self.frame = make_frame(bandwidth, dim, self._settings.on_lattice, device)
 
     @property
     def sigma(self) -> float:
@@ -72,13 +84,13 @@ class FisherForm:
         """Return the form on one lattice for all directions, at least as tight as `rtol`.
 
         It is exactly bilinear, and smooth in the cloud, as linear solves and derivatives need.
-        From 128 points in 3-D its lattice is the coarse one unless `strict`. There a motion whose
-        aliasing does not cancel, such as that of a few points, can err by eight times `rtol`.
+        From 128 points in 3-D it takes the coarse lattice, unless `strict`. On that one, a motion
+        whose aliasing does not cancel, such as that of a few points, can err by eight times `rtol`.
         """
-        form = copy.copy(self)
-        if isinstance(rule := self._rule, LatticeRule):
-            form._rule = dataclasses.replace(
-                rule, rtol=min(rtol, rule.rtol), refine=False, cancels=rule.cancels and not strict
+        form, old = copy.copy(self), self._settings
+        if old.on_lattice:
+            form._settings = old._replace(
+                rtol=min(rtol, old.rtol), refine=False, cancels=old.cancels and not strict
             )
         return form
 
@@ -92,39 +104,65 @@ class FisherForm:
 
     def gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the m directions."""
-        if vectors.numel() == 0:
-            return vectors.flatten(2) @ vectors.flatten(2).mT
-        with dispatch.no_autocast():
-            return self._rule.gram(place(cloud, self.frame), transform(vectors, self.frame))
+        return _gram(cloud, vectors, self.frame, tuple(self._settings))
 
     def apply(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return ``H v`` for each direction."""
-        if vectors.numel() == 0:
-            return vectors.clone()
-        with dispatch.no_autocast():
-            images = self._rule.apply(place(cloud, self.frame), transform(vectors, self.frame))
-            return transform(images, self.frame.T)
+        return _apply(cloud, vectors, self.frame, tuple(self._settings))
 
     def matrix(self, cloud: Tensor) -> Tensor:
         """Return ``H``, of shape ``(B, n D, n D)``."""
-        n_clouds, n_points, dim = cloud.shape
-        size = n_points * dim
-        check_matrix_size(n_clouds, size)
-        if n_clouds == 0:
-            return cloud.reshape(0, size, size)
-        tiny = dim < 3 and n_clouds * size**2 <= _TINY_ENTRIES
-        if type(self._rule) is LatticeRule and not tiny:
-            with dispatch.no_autocast():
-                placed = place(cloud, self.frame)
-                return self._rule.matrix(placed, self.frame.to(placed), cloud.dtype)
-        form = self.fixed()
-        index, rows = torch.arange(size, device=cloud.device), []
-        for part in index.split(max(1, _DIRECTION_ENTRIES // (n_clouds * size))):
-            units = (part[:, None] == index).to(cloud.dtype).view(-1, n_points, dim)
-            rows.append(form.apply(cloud, units.expand(n_clouds, -1, -1, -1)).flatten(2))
-        matrix = torch.cat(rows, 1)
-        del rows
-        return (matrix + matrix.mT).div_(2)
+        check_matrix_size(len(cloud), cloud.shape[1] * cloud.shape[2])
+        return _matrix(cloud, self.frame, tuple(self._settings))
+
+
+@functools.lru_cache(maxsize=8)
+def _choose_rule(values: tuple) -> LatticeRule | NodeRule:
+    dim, n_points, quadrature, kernel, rtol, refine, cancels = values
+    if _Settings(*values).on_lattice:
+        kind = LatticeRule if kernel == "gaussian" else SigmoidLatticeRule
+        return kind(rtol, refine=refine, cancels=cancels)
+    rule = points_rule() if quadrature == "points" else sampled_rule(dim, n_points, rtol)
+    return rule if kernel == "gaussian" else SigmoidNodes.like(rule)
+
+
+@torch_op(lambda cloud, vectors, *_: vectors.new_empty(*vectors.shape[:2], vectors.shape[1]))
+def _gram(cloud: Tensor, vectors: Tensor, frame: Tensor, settings: tuple) -> Tensor:
+    if vectors.numel() == 0:
+        return vectors.flatten(2) @ vectors.flatten(2).mT
+    with dispatch.no_autocast():
+        return _choose_rule(settings).gram(place(cloud, frame), transform(vectors, frame))
+
+
+@torch_op(lambda cloud, vectors, *_: vectors)
+def _apply(cloud: Tensor, vectors: Tensor, frame: Tensor, settings: tuple) -> Tensor:
+    if vectors.numel() == 0:
+        return vectors.clone()
+    with dispatch.no_autocast():
+        images = _choose_rule(settings).apply(place(cloud, frame), transform(vectors, frame))
+        return transform(images, frame.T)
+
+
+@torch_op(lambda cloud, *_: cloud.new_empty(len(cloud), *[cloud.shape[1] * cloud.shape[2]] * 2))
+def _matrix(cloud: Tensor, frame: Tensor, settings: tuple) -> Tensor:
+    n_clouds, n_points, dim = as_tensor(cloud, "cloud").shape  # NaN is refused on all devices.
+    rule, size = _choose_rule(settings), n_points * dim
+    if n_clouds == 0:
+        return cloud.reshape(0, size, size)
+    if type(rule) is LatticeRule and (dim == 3 or n_clouds * size**2 > _TINY_ENTRIES):
+        with dispatch.no_autocast():
+            placed = place(cloud, frame)
+            return rule.matrix(placed, frame.to(placed), cloud.dtype)
+
+    columns = torch.arange(size, device=cloud.device)
+    fixed = _Settings(*settings)._replace(refine=False)  # All rows must share one lattice.
+
+    def rows(indices: Tensor) -> Tensor:
+        units = (indices[:, None] == columns).to(cloud.dtype).view(-1, n_points, dim)
+        return _apply(cloud, units.expand(n_clouds, -1, -1, -1), frame, fixed).flatten(2)
+
+    matrix = torch.cat([rows(x) for x in columns.split(chunk_size(2 * n_clouds * size))], 1)
+    return (matrix + matrix.mT).div_(2)
 
 
 class EuclideanForm:

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pointcloud_manifold.distances import chamfer
-from pointcloud_manifold.ops.neighbors import nearest
 
 
 def draw(*shape, seed=0):
@@ -64,6 +63,7 @@ def test_first_and_second_derivatives(path):
     inputs = draw(2, 6, 3).requires_grad_(), draw(5, 3, seed=1).requires_grad_()
     assert torch.autograd.gradcheck(chamfer, inputs)
     assert torch.autograd.gradgradcheck(chamfer, inputs)
+    assert torch.autograd.gradcheck(lambda b: chamfer(inputs[0].detach(), b), inputs[1])
 
 
 def test_coincident_points_give_zero_value_and_gradient(path):
@@ -73,14 +73,7 @@ def test_coincident_points_give_zero_value_and_gradient(path):
     assert not torch.autograd.grad(value, a)[0].any()
 
 
-def test_inside_a_compiled_function():
-    a, b = draw(2, 2, 40, 3).requires_grad_()
-    value = torch.compile(lambda a, b: chamfer(2 * a, b), backend="eager")(a, b)
-    torch.testing.assert_close(value, dense_chamfer(2 * a, b))
-
-
-def test_no_tensor_holds_all_pairs(path, monkeypatch):
-    monkeypatch.setattr(nearest, "_PAIRS_PER_CHUNK", 2**22)
+def test_no_tensor_holds_all_pairs():
     sizes = []
 
     class RecordSizes(TorchDispatchMode):

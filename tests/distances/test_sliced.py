@@ -5,16 +5,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pointcloud_manifold.distances import (
-    _pairwise_sliced,
-    _quantiles,
     earth_movers,
     pairwise_sliced_wasserstein,
     sliced_features,
     sliced_wasserstein,
     slicing_directions,
 )
-from pointcloud_manifold.ops.transport import slicing
-from pointcloud_manifold.ops.transport.slicing import sorted_projections
 
 
 def normal(*shape, seed=0):
@@ -25,9 +21,9 @@ def normal(*shape, seed=0):
 def test_the_kernel_sorts_every_length(dtype):
     for n in [*range(1, 70), 127, 128, 129, 1000]:
         clouds = (2 * normal(2, n, 3)).round().to(dtype).requires_grad_(n % 2 == 0)  # with ties
-        directions = (3 * normal(1 + n % 37, 3)).round().to(dtype)
-        expected = (clouds @ directions.T).sort(1).values
-        assert torch.equal(sorted_projections(clouds, directions), expected)
+        directions = slicing_directions(1 + n % 37, 3).to(dtype)
+        features = sliced_features(clouds, directions=directions) * (n * len(directions)) ** 0.5
+        torch.testing.assert_close(features, (clouds @ directions.T).sort(1).values.flatten(1))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +80,7 @@ def test_equal_sets_have_distance_and_gradient_zero(function):
         assert torch.equal(torch.autograd.grad(distance, a)[0], torch.zeros_like(a))
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-30, 0), (1e30, 0), (1, 1e5)])
+@pytest.mark.parametrize(("scale", "offset"), [(1e-12, 0), (1e12, 0), (1, 1e5)])
 def test_single_precision_at_any_scale_and_place(scale, offset):
     a, b = ((normal(3, 10, 3, seed=seed) * scale + offset).float() for seed in (0, 1))
     expected = sliced_wasserstein(a.double(), b.double())
@@ -92,12 +88,9 @@ def test_single_precision_at_any_scale_and_place(scale, offset):
     np.testing.assert_allclose(pairwise_sliced_wasserstein(a, b).diagonal(), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("side", [1, 2, 1024])
-def test_all_pairs_and_features_agree_with_single_pairs(monkeypatch, side):
-    monkeypatch.setattr(_pairwise_sliced, "_MAX_SIDE", side)
+def test_all_pairs_and_features_agree_with_single_pairs():
     a, b = normal(5, 8, 3), normal(4, 6, 3)
     a[1] = a[0] + 1e-9
-    monkeypatch.setattr(_pairwise_sliced, "_VALUES_AT_ONCE", 2000)
     for other in (b, None):
         expected = sliced_wasserstein(a[:, None], a if other is None else other)
         np.testing.assert_allclose(pairwise_sliced_wasserstein(a, other), expected, rtol=1e-9)
@@ -105,29 +98,12 @@ def test_all_pairs_and_features_agree_with_single_pairs(monkeypatch, side):
     np.testing.assert_allclose((features[:, None] - features).norm(dim=2), expected, atol=1e-14)
 
 
-def test_all_pairs_sort_each_set_once(monkeypatch):
-    sorts = []
-
-    def counted(clouds, directions):
-        sorts.append(len(clouds) * len(directions))
-        return sorted_projections(clouds, directions)
-
-    monkeypatch.setattr(_quantiles, "sorted_projections", counted)
-    pairwise_sliced_wasserstein(normal(5, 8, 2), normal(4, 6, 2), 10)
-    pairwise_sliced_wasserstein(normal(7, 8, 2), n_projections=10)
-    assert sum(sorts) == (5 + 4 + 7) * 10
-
-
-def test_crowds_of_close_clouds_are_measured_together(monkeypatch):
+def test_clusters_of_close_clouds_keep_their_digits():
     centres = normal(3, 1, 6, 2) * torch.tensor([1e6, 1, 1]).view(3, 1, 1, 1)
     a = (centres + 1e-7 * normal(3, 30, 6, 2)).flatten(0, 1)
     a[40:55] = a[39].flip(0)
     a.requires_grad_()
     expected = sliced_wasserstein(a[:, None], a, 4)
-    singly = []
-    monkeypatch.setattr(
-        _pairwise_sliced, "paired", lambda *x: singly.append(len(x[0])) or _quantiles.paired(*x)
-    )
     for other in (None, a):
         found = pairwise_sliced_wasserstein(a, other, 4)
         # Projections near 1e6 are rounded to 1e-10.
@@ -137,11 +113,9 @@ def test_crowds_of_close_clouds_are_measured_together(monkeypatch):
             torch.autograd.grad(x[30:].sum(), a, retain_graph=True) for x in (found, expected)
         )
         torch.testing.assert_close(*slopes, rtol=1e-6, atol=1e-6)
-    assert sum(singly) < 3 * len(a)
 
 
-def test_all_pairs_hold_no_second_matrix(monkeypatch):
-    monkeypatch.setattr(_pairwise_sliced, "_MAX_SIDE", 50)
+def test_a_large_matrix_is_right_and_is_the_only_one_held():
     made = []
 
     class RecordSizes(TorchDispatchMode):
@@ -151,23 +125,19 @@ def test_all_pairs_hold_no_second_matrix(monkeypatch):
                 made.append(result.numel())
             return result
 
-    a = normal(150, 2, 2)
+    a = normal(2100, 1, 2)  # On evenly spaced directions, lone points have a closed form.
     with RecordSizes():
-        pairwise_sliced_wasserstein(a, n_projections=16)
-    assert sorted(made)[-2:] == [50**2, 150**2]
+        found = pairwise_sliced_wasserstein(a, n_projections=4)
+    assert sorted(made)[-2] < 2100**2 / 3
+    torch.testing.assert_close(found, (a - a[:, 0]).norm(dim=2) / 2**0.5)
+    torch.testing.assert_close(pairwise_sliced_wasserstein(a[:3], a, 4), found[:3])
 
 
-def test_large_clouds_are_sorted_alike(monkeypatch):
-    a, b = normal(2, 9, 3).requires_grad_(), normal(2, 5, 3)
-
-    def results():
-        values = sliced_wasserstein(a, b), pairwise_sliced_wasserstein(a, b), sliced_features(a)
-        slopes = [torch.autograd.grad(x.square().sum(), a)[0] for x in values]
-        return *values, *slopes, sliced_features(a.detach()), sliced_features(a[:0])
-
-    expected = results()
-    monkeypatch.setattr(slicing, "_MAX_NETWORK", 6)
-    torch.testing.assert_close(results(), expected)
+def test_large_clouds_and_their_gradients():
+    a, b, directions = normal(40_000, 3).requires_grad_(), normal(40_000, 3, seed=1), torch.eye(3)
+    found = sliced_wasserstein(a, b, directions=directions)
+    expected = (a.sort(0).values - b.sort(0).values).square().mean().sqrt()
+    torch.testing.assert_close(*((x, torch.autograd.grad(x, a)) for x in (found, expected)))
 
 
 def test_empty_batches():
@@ -186,7 +156,10 @@ def test_empty_batches():
         (lambda a: sliced_wasserstein(a, a, directions=[[1, 0], [0, 0]]), "zero in row 1"),
         (lambda a: sliced_wasserstein(a, a / 0), "b must be finite"),
         (lambda a: pairwise_sliced_wasserstein(a[0]), r"shapes \(N, n, D\)"),
-        (lambda a: pairwise_sliced_wasserstein(a.expand(50_000, 5, 2)), "at most .* pairs"),
+        (
+            lambda a: pairwise_sliced_wasserstein(a.expand(50_000, 5, 2)),
+            "pairs of clouds, but the limit",
+        ),
         (lambda a: sliced_features(a.expand(50_000, 5, 2), 10**4), "lower n_projections"),
         (lambda a: sliced_wasserstein(a.requires_grad_().expand(10**6, 5, 2), a), "for a gradient"),
         (

@@ -37,3 +37,24 @@ def test_a_value_and_its_gradient_see_the_same_directions(random_state):
     # The distance is homogeneous of degree one, whatever the direction.
     gradient, value = torch.func.grad_and_value(to_origin)(A[0])
     torch.testing.assert_close((gradient * A[0]).sum(), value)
+
+
+def test_compiled_as_one_graph():
+    def total(a):
+        names = "chamfer", "hausdorff", "averaged", "sliced", "features", "pairwise"
+        unequal = distances.sliced_wasserstein(a, B[:, :7], directions=V[0]).sum()
+        return unequal + sum(FUNCTIONS[name](2 * a) for name in names)
+
+    a = A[0].clone().requires_grad_()
+    compiled = torch.compile(total, backend="aot_eager", fullgraph=True)
+    found, expected = ((x := f(a), torch.autograd.grad(x, a)) for f in (compiled, total))
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_generator_draws_anew_in_each_call_of_a_compiled_function():
+    def values(function):
+        rng = np.random.default_rng(0)
+        return [function(A[0], B[0], 2, random_state=rng) for _ in range(2)]
+
+    compiled = torch.compile(distances.sliced_wasserstein, backend="eager")
+    torch.testing.assert_close(values(compiled), values(distances.sliced_wasserstein))

@@ -89,7 +89,7 @@ def test_no_queries_give_no_values(path, x_shape, shape):
         (np.eye(3), np.zeros((0, 3)), 1.0, "cloud is empty"),
         (np.eye(3), np.eye(3), 0.0, "bandwidth must be a positive"),
         (np.zeros((2, 1, 3)), np.zeros((3, 4, 3)), 1.0, "do not broadcast"),
-        (np.eye(3), 1e200 * np.eye(3), 1e-200, "bandwidth is too small"),
+        (np.eye(3), 1e300 * np.eye(3), 1e-10, "must be finite in units of the bandwidth"),
     ],
 )
 def test_bad_input(x, cloud, bandwidth, message):

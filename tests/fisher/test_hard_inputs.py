@@ -72,12 +72,12 @@ def test_any_kind_of_array(name):
 def test_med_of_any_kind_of_array_in_any_unit():
     for form in FORMS:
         assert fisher.med(form(X)) == pytest.approx(float(fisher.med(X)))
-    for unit in (1e-200, 1e200):
+    for unit in (1e-9, 1e9):
         assert fisher.med(X * unit) / unit == pytest.approx(float(fisher.med(X)))
 
 
 @every_function
-@pytest.mark.parametrize("unit", [1e-60, 1, 1e60])
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
 def test_row_order_rigid_motion_and_units(name, unit):
     rng = np.random.default_rng(1)
     order, frame = rng.permutation(len(X)), unit * ortho_group.rvs(2, random_state=rng)
@@ -108,27 +108,66 @@ def test_empty_batches(name):
 
 @every_function
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("bandwidth", [1e-320, 1e-200, 1e-30, 1e-12, 1e12, 1e30, 1e200, 1.7e308])
-def test_extreme_bandwidths_give_a_number_or_name_the_cause(name, dtype, bandwidth):
-    for v, cloud in ((V, X), (V[:1], 0 * X[:1])):
-        try:
-            value = call(name, v.astype(dtype), cloud.astype(dtype), bandwidth)
-        except ValueError as error:
-            value = str(error)
-        if isinstance(value, str):
-            assert bandwidth < 1e-12
-            assert value.startswith("bandwidth is too small")
-        else:
-            assert value >= 0
+@pytest.mark.parametrize("unit", [2.0**-40, 1e-6, 1e3, 2.0**39], ids=["least", "um", "mm", "most"])
+def test_values_scale_with_the_units_up_to_the_limits(name, dtype, unit):
+    v, cloud = (V * unit).astype(dtype), (X * unit).astype(dtype)
+    value = float(call(name, v, cloud, 1.5 * unit)) / unit ** CASES[name][1]
+    assert value == pytest.approx(float(call(name)), rel=1e-4)
+
+
+@every_function
+@pytest.mark.parametrize("bandwidth", [1e-320, 9e-13, 2e12, 1.7e308, 1e-26 * np.eye(2)])
+def test_bandwidths_past_the_limits_are_refused(name, bandwidth):
+    with pytest.raises(ValueError, match=r"bandwidth must be between 1e-12 and 1e\+12"):
+        call(name, bandwidth=bandwidth)
+
+
+@every_function
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_map_coordinates(name, dtype):
+    origin = np.array([500_000, 5_400_000])  # Single precision holds these whole numbers exactly.
+    v, cloud = (V + origin * (name in OF_TWO_CLOUDS)).astype(dtype), (X + origin).astype(dtype)
+    np.testing.assert_allclose(call(name, v, cloud), call(name), rtol=1e-2)
 
 
 def test_the_limits_of_small_and_large_bandwidths():
     cloud = X + np.arange(12)[:, None] / 100
-    assert call("squared_norm", V, cloud, 1e-12) * 1e-24 == pytest.approx(2 * (V**2).mean(), 5e-3)
+    assert call("squared_norm", V, cloud, 1e-9) * 1e-18 == pytest.approx(2 * (V**2).mean(), 5e-3)
     assert call("squared_norm", V, cloud, 1e12) * 1e24 == pytest.approx(V.mean(0) @ V.mean(0), 5e-3)
-    assert call("hellinger", V, cloud + 0.5, 1e-12) == pytest.approx(1, 5e-3)
-    with pytest.raises(ValueError, match=r"too small for the velocities.*float32"):
-        call("squared_norm", np.float32(V * 1e25), np.float32(X))
+    assert call("hellinger", V, cloud + 0.5, 1e-9) == pytest.approx(1, 5e-3)
+    with pytest.raises(ValueError, match=r"too small for the cloud, which spans .*e\+15"):
+        call("squared_norm", V, 1e6 * cloud, 1e-9)
+
+
+@pytest.mark.parametrize(
+    "sigma", [2, 2.0, np.float32(2), np.int64(2), np.array(2.0), torch.tensor(2.0), [[4.0]]]
+)
+def test_any_kind_of_number_is_a_bandwidth(sigma):
+    assert fisher.squared_norm([[3.0]], [[0.0]], sigma) == pytest.approx(9 / 4, rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("bandwidth", "cause"),
+    [
+        (0.0, "positive"),
+        (-1, "positive"),
+        (True, "number"),
+        (torch.tensor(0.0), "positive"),
+        (float("nan"), "nan"),
+        (float("inf"), "inf"),
+        ([[1.0, 0.0], [0.0, float("nan")]], "NaN"),
+        ([[1.0, 0.5], [0.0, 1.0]], "symmetric"),
+        ([[1.0, 2.0], [2.0, 1.0]], "positive definite"),
+        (np.zeros((2, 2)), "positive definite"),
+        ([1.0, 1.0], r"shape \(2, 2\), got shape \(2,\)"),
+        (np.eye(3), r"shape \(2, 2\), got shape \(3, 3\)"),
+        ("wide", "numbers"),
+        (None, "numbers"),
+    ],
+)
+def test_bad_bandwidths_are_refused(bandwidth, cause):
+    with pytest.raises(ValueError, match=f"bandwidth.*{cause}"):
+        call("squared_norm", bandwidth=bandwidth)
 
 
 @every_function
@@ -144,7 +183,7 @@ def test_bad_arrays_are_named(name):
 
 
 def test_a_gram_matrix_too_large_is_refused():
-    with pytest.raises(ValueError, match="dense 30000 x 30000"):
+    with pytest.raises(ValueError, match="900,000,000 entries in dense matrices"):
         fisher.gram_matrix(np.zeros((30_000, 1, 1)), [[0.0]], 1.0)
 
 

@@ -180,4 +180,4 @@ def test_what_is_refused():
         with pytest.raises(ValueError, match=r"kernel must be one of .* got 'cosine'"):
             function(cloud, cloud, 1.0, kernel="cosine")
     with pytest.raises(ValueError, match="bandwidth is too small"):
-        fisher.squared_norm(cloud, cloud, 1e-15, kernel="sigmoid")
+        fisher.squared_norm(cloud, 1e6 * cloud, 1e-9, kernel="sigmoid")

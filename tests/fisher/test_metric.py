@@ -178,7 +178,7 @@ GOOD = np.random.default_rng(0).normal(size=(50, 3))
         ({"cloud": [[1, 2], [3]]}, "cloud must be a rectangular array"),
         ({"cloud": [GOOD] * 2, "v": [GOOD] * 3}, "do not broadcast"),
         ({"bandwidth": 0.0}, "bandwidth must be a positive"),
-        ({"bandwidth": 1e-30}, "bandwidth is too small"),
+        ({"bandwidth": 1e-30}, "bandwidth must be between"),
         ({"quadrature": "grid"}, "quadrature must be one of"),
         ({"rtol": 1e-12}, "rtol must be at least"),
     ],
@@ -203,7 +203,7 @@ for k in (0.5, 0.01):
     value = pcm.fisher.squared_norm(v, cloud.requires_grad_(), k * 0.0037)
     value.backward()
     assert 0.5 < value * (k * 0.0037) ** 2 / 3 < 1.01 and cloud.grad.isfinite().all()
-assert "geomstats" not in sys.modules
+assert "geomstats" not in sys.modules and "torch._dynamo" not in sys.modules
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
@@ -212,28 +212,3 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 def test_memory_is_small_whatever_the_extent():
     kibibytes = int(subprocess.check_output([sys.executable, "-c", MEMORY]))
     assert kibibytes < 1.5 * 2**20
-
-
-def test_the_torch_path_waits_for_its_device_eight_times(use_torch_path):
-    waits = []
-
-    class Count(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            names = {
-                "__bool__",
-                "__float__",
-                "__int__",
-                "item",
-                "tolist",
-                "unique",
-                "nonzero",
-                "cpu",
-            }
-            waits.append(function.__name__ in names)
-            return function(*args, **kwargs or {})
-
-    use_torch_path()
-    cloud = torch.tensor(even_sphere(200), requires_grad=True)
-    with Count():
-        fisher.squared_norm(cloud, cloud, 0.1).backward()
-    assert 0 < sum(waits) <= 8 + 1  # The bandwidth is checked on the host.

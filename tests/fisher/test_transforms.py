@@ -7,9 +7,6 @@ from torch.autograd import forward_ad, functional
 
 from pointcloud_manifold import distances, fisher
 
-# torch warns of its own use of JIT as it loads forward mode.
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
-
 FUNCTIONS = {
     "squared_norm": fisher.squared_norm,
     "points": lambda v, x, s: fisher.squared_norm(v, cloud=x, bandwidth=s, quadrature="points"),
@@ -47,15 +44,11 @@ def test_transforms_compose():
     expected = functional.hessian(energy, X)
     torch.testing.assert_close(func.hessian(energy)(X), expected)
     torch.testing.assert_close(func.jacrev(func.grad(energy))(X), expected)
+    torch.testing.assert_close(func.jacfwd(func.jacfwd(energy))(X), expected)
     outer = func.grad(lambda x: func.jvp(energy, (x,), (W,))[1])(X)
     torch.testing.assert_close(outer, torch.tensordot(expected, W))
     gradients = torch.stack([functional.jacobian(energy, x) for x in (X, W)])
     torch.testing.assert_close(func.vmap(func.grad(energy))(torch.stack([X, W])), gradients)
-
-
-def test_nested_forward_mode_is_refused():
-    with pytest.raises(NotImplementedError, match="squared_norm takes forward mode once"):
-        func.jacfwd(func.jacfwd(energy))(X)
 
 
 def test_the_bandwidth_can_be_chosen_under_a_transform():
@@ -67,16 +60,30 @@ def test_the_bandwidth_can_be_chosen_under_a_transform():
     torch.testing.assert_close(func.vmap(fisher.med)(clouds), fisher.med(clouds))
 
 
-def test_compiling_steps_around_the_metric(recwarn, capfd):
-    def total(x):
-        return sum(f(V, 2 * x, 0.7).sum() for f in FUNCTIONS.values()) + fisher.med_bandwidth(x)
+@pytest.mark.parametrize("learnt", [False, True], ids=["number", "tensor"])
+def test_compiled_as_one_graph(learnt):
+    def total(v, x, sigma):
+        return sum(f(v, 2 * x, sigma).sum() for n, f in FUNCTIONS.items() if n != "hellinger")
 
-    cloud = X.clone().requires_grad_()
-    torch.compiler.reset()  # Other tests count towards its limit on recompilations.
-    compiled = torch.compile(total, backend="eager")
-    torch.testing.assert_close(*(torch.autograd.grad(f(cloud), cloud) for f in (compiled, total)))
-    assert [str(x.message) for x in recwarn if x.category is UserWarning] == []
-    assert capfd.readouterr().err == ""
+    inputs = [x.clone().requires_grad_() for x in (V, X, SIGMA)]
+    args, leaves = (inputs, inputs) if learnt else ([*inputs[:2], 0.7], inputs[:2])
+    compiled = torch.compile(total, backend="aot_eager", fullgraph=True)
+    found, expected = ((x := f(*args), torch.autograd.grad(x, leaves)) for f in (compiled, total))
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_compiled_loss_follows_changing_sizes_and_bandwidths():
+    compiled = torch.compile(fisher.squared_norm, backend="aot_eager", fullgraph=True)
+    for n_clouds, n_points, sigma in (2, 3, 0.7), (3, 2, 0.5), (4, 3, 0.3):
+        v, x = (y[:n_points].repeat(n_clouds, 1, 1) for y in (V, X))
+        torch.testing.assert_close(compiled(v, x[0], sigma), fisher.squared_norm(v, x, sigma))
+
+
+def test_the_bandwidth_can_be_chosen_in_a_compiled_function():
+    def loss(x):
+        return fisher.squared_norm(V, x, fisher.med_bandwidth(x))
+
+    torch.testing.assert_close(torch.compile(loss, backend="eager")(X), loss(X))
 
 
 def test_derivatives_in_inference_mode():

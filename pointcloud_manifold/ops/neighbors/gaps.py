@@ -1,65 +1,56 @@
 """The gaps between the points of two clouds ``(B, n, D)`` and ``(B, m, D)`` and their matches."""
 
-from typing import Any
-
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.definition import backward_with_graph
 from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.operators import torch_op
 from pointcloud_manifold.ops.runtime.threads import parallel_for
 
 
 def matched_gaps(a: Tensor, b: Tensor, to_b: Tensor, to_a: Tensor) -> list[Tensor]:
-    """Return the vectors to each point of `a`, and of `b`, from its row in the other cloud."""
-    # Gathering is several times faster along the last axis. Unlike a transpose, stacking hands the
-    # gradient back in the clouds' own layout.
-    x, y = (torch.stack(clouds.unbind(2), 1) for clouds in (a, b))
+    """Return the vectors to the points of `a`, and of `b`, from their matches in the other cloud.
+
+    `to_b` ``(B, n)`` and `to_a` ``(B, m)`` hold the rows of those matches.
+    """
     return [
-        (queries - targets.gather(2, rows[:, None].expand_as(queries))).mT
-        for queries, targets, rows in [(x, y, to_b), (y, x, to_a)]
+        queries - targets.gather(1, rows[..., None].expand_as(queries))
+        for queries, targets, rows in [(a, b, to_b), (b, a, to_a)]
     ]
 
 
 def mean_squares(a: Tensor, b: Tensor, to_b: Tensor, to_a: Tensor) -> Tensor:
     """Return the sum ``(B,)`` of the mean squared lengths of both `matched_gaps`.
 
-    On the CPU, the value and first derivatives take a short cut through one kernel.
+    On the CPU, one kernel computes the value and its gradient together.
     """
-    return (_Fused.apply if dispatch.uses_numba(a) else _by_definition)(a, b, to_b, to_a)
+    return (_fused if dispatch.uses_numba(a) else _by_definition)(a, b, to_b, to_a)
 
 
-def _by_definition(*inputs: Tensor) -> Tensor:
-    # Dividing first keeps the sum finite whenever the mean is.
-    there, back = ((x * (x / x.shape[1])).sum((1, 2)) for x in matched_gaps(*inputs))
+def _by_definition(a: Tensor, b: Tensor, to_b: Tensor, to_a: Tensor) -> Tensor:
+    there, back = (x.square().sum((1, 2)) / x.shape[1] for x in matched_gaps(a, b, to_b, to_a))
     return there + back
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, to_b: Tensor, to_a: Tensor) -> Tensor:
-        outputs = a.new_zeros(a.shape), b.new_zeros(b.shape), a.new_zeros(len(a))
-        x, y, i, j, dx, dy, total = (
-            t.detach().contiguous().numpy() for t in (a, b, to_b, to_a, *outputs)
-        )
+def _backward(weights: Tensor, gradients: tuple[Tensor, ...], *inputs: Tensor) -> tuple:
+    pairs = zip(gradients, inputs[:2], strict=True)
+    return tuple(g * weights[:, None, None] if x.requires_grad else None for g, x in pairs)
 
-        def task(start: int, stop: int) -> None:
-            _add_one_way(x, y, i, dx, dy, total, start, stop)
-            _add_one_way(y, x, j, dy, dx, total, start, stop)
 
-        parallel_for(task, len(x), seconds=1.5e-9 * (x.size + y.size))
-        ctx.save_for_backward(a, b, to_b, to_a)
-        ctx.slopes = outputs[:2]
-        return outputs[2]
+@torch_op(lambda a, *_: a.new_empty(len(a)), backward=_backward, definition=_by_definition)
+def _fused(a: Tensor, b: Tensor, to_b: Tensor, to_a: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    outputs = a.new_zeros(len(a)), a.new_zeros(a.shape), b.new_zeros(b.shape)
+    x, y, i, j, total, dx, dy = (
+        t.detach().contiguous().numpy() for t in (a, b, to_b, to_a, *outputs)
+    )
 
-    @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            return backward_with_graph(_by_definition, ctx.saved_tensors, weights)
-        pairs = zip(ctx.slopes, ctx.needs_input_grad[:2], strict=True)
-        return *(x * weights[:, None, None] if needed else None for x, needed in pairs), None, None
+    def task(start: int, stop: int) -> None:
+        _add_one_way(x, y, i, dx, dy, total, start, stop)
+        _add_one_way(y, x, j, dy, dx, total, start, stop)
+
+    parallel_for(task, len(x), seconds=1.5e-9 * (x.size + y.size))
+    return outputs[0], outputs[1:]
 
 
 @jit()

@@ -1,13 +1,14 @@
 """The sorted projections of clouds, which are their quantile functions along directions."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops.runtime import blocks, dispatch, threads
+from pointcloud_manifold.ops.runtime import dispatch, threads
+from pointcloud_manifold.ops.runtime.chunks import chunk_size
+from pointcloud_manifold.ops.runtime.operators import torch_op
 from pointcloud_manifold.ops.runtime.simd import WIDE
 from pointcloud_manifold.ops.transport import _slicing_numba
 
@@ -15,7 +16,7 @@ from pointcloud_manifold.ops.transport import _slicing_numba
 _MAX_NETWORK = 2**15
 
 
-@dispatch.uncompiled
+@torch_op(lambda clouds, directions: clouds.new_empty(*clouds.shape[:2], len(directions)))
 def sorted_projections(clouds: Tensor, directions: Tensor) -> Tensor:
     """Return ``(clouds @ directions.T).sort(dim=1).values``, with derivatives of every order.
 
@@ -30,28 +31,30 @@ def sorted_projections(clouds: Tensor, directions: Tensor) -> Tensor:
     -------
     Tensor, shape (B, n, L)
     """
-    if fewest_directions(clouds) == 1:
-        with dispatch.no_autocast():
-            values = (directions @ clouds.mT).contiguous()
-        return (_sort_rows(values) if dispatch.uses_numba(clouds) else values.sort().values).mT
-    if dispatch.needs_gradient(clouds, directions):
-        return _Sorted.apply(clouds, directions)
-    return _sort(clouds, directions, ordered=False)[0]
+    if fewest_directions(clouds) > 1:
+        return _by_network(clouds, directions)
+    return _by_library_sort(clouds, directions)
 
 
 def block_size(clouds: Tensor) -> int:
     """Return how many projections of `clouds` are best sorted and used at once."""
-    return blocks.CACHED * torch.get_num_threads() if dispatch.uses_numba(clouds) else 2**24
+    if dispatch.uses_numba(clouds):
+        return chunk_size(1, in_cache=True) * torch.get_num_threads()
+    return chunk_size(4, clouds.device)  # A sort also holds its input, and 64-bit indices.
 
 
 def fewest_directions(clouds: Tensor) -> int:
-    """Return the number of directions below which sorting `clouds` takes no less time."""
+    """Return how many directions are sorted side by side: fewer take just as long."""
     in_lanes = dispatch.uses_numba(clouds) and clouds.shape[1] <= _MAX_NETWORK
     return WIDE if in_lanes else 1
 
 
-def _sort_rows(values: Tensor) -> Tensor:
-    """Sort the last axis by NumPy, which is several times faster than torch; it may be in place."""
+def _by_library_sort(clouds: Tensor, directions: Tensor) -> Tensor:
+    with dispatch.no_autocast():
+        values = (directions @ clouds.mT).contiguous()
+    if not dispatch.uses_numba(clouds):
+        return values.sort().values.mT
+    # NumPy sorts several times faster than torch. Without a gradient, it sorts in place.
     rows = values.detach().view(-1, values.shape[2]).numpy()
     order = np.empty(rows.shape if values.requires_grad else 0, np.int64)
 
@@ -62,54 +65,42 @@ def _sort_rows(values: Tensor) -> Tensor:
             rows[start:stop].sort()
 
     threads.parallel_for(task, len(rows), seconds=3e-8 * rows.size)
-    if not values.requires_grad:
-        return values
-    return values.gather(2, torch.from_numpy(order).view(values.shape))
+    if values.requires_grad:
+        values = values.gather(2, torch.from_numpy(order).view(values.shape))
+    return values.mT
 
 
-def _sort(clouds: Tensor, directions: Tensor, ordered: bool) -> tuple[Tensor, Tensor]:
-    n_clouds, n_points, dim = clouds.shape
-    out = clouds.new_empty((n_clouds, n_points, len(directions)))
-    order = clouds.new_empty(out.shape if ordered else (0, 0, 0), dtype=torch.int32)
-    padded = torch.nn.functional.pad(directions, (0, 0, 0, -len(directions) % WIDE))
-    tiles = padded.reshape(-1, WIDE, dim).mT
-    inputs = [x.detach().contiguous().numpy() for x in (clouds, tiles)]
-    outputs = out.numpy(), order.numpy()
-
-    def task(start: int, stop: int) -> None:
-        _slicing_numba.project_and_sort(inputs[0], inputs[1], start, stop, *outputs)
-
-    seconds = 4e-11 * out.numel() * math.log2(2 * n_points) ** 2
-    threads.parallel_for(task, n_clouds * len(tiles), seconds)
-    return out, order
-
-
-def _unsort(values: Tensor, order: Tensor) -> Tensor:
-    if torch.is_grad_enabled():  # This pass is to be differentiated in turn.
-        return torch.zeros_like(values).scatter(1, order.long(), values)
-    out = values.new_empty(values.shape)
-    arrays = values.detach().contiguous().numpy(), order.numpy(), out.numpy()
+def _backward(gradient: Tensor, saved: tuple[Tensor], clouds: Tensor, directions: Tensor) -> tuple:
+    by_point = gradient.new_empty(gradient.shape)
+    arrays = gradient.detach().contiguous().numpy(), saved[0].numpy(), by_point.numpy()
 
     def task(start: int, stop: int) -> None:
         _slicing_numba.unsort(*(array[start:stop] for array in arrays))
 
-    threads.parallel_for(task, len(out), seconds=1e-9 * out.numel())
-    return out
+    threads.parallel_for(task, len(by_point), seconds=1e-9 * by_point.numel())
+    with dispatch.no_autocast():
+        return (
+            by_point @ directions if clouds.requires_grad else None,
+            by_point.flatten(0, 1).T @ clouds.flatten(0, 1) if directions.requires_grad else None,
+        )
 
 
-class _Sorted(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, clouds: Tensor, directions: Tensor) -> Tensor:
-        out, order = _sort(clouds, directions, ordered=True)
-        ctx.save_for_backward(clouds, directions, order)
-        return out
+@torch_op(backward=_backward, definition=_by_library_sort)
+def _by_network(clouds: Tensor, directions: Tensor) -> tuple[Tensor, tuple[Tensor]]:
+    """Sort `WIDE` directions at a time. If a gradient is wanted, keep each value's point too."""
+    n_clouds, n_points, dim = clouds.shape
+    out = clouds.new_empty((n_clouds, n_points, len(directions)))
+    wanted = clouds.requires_grad or directions.requires_grad
+    order = clouds.new_empty(out.shape if wanted else (0, 0, 0), dtype=torch.int32)
+    padded = torch.nn.functional.pad(directions, (0, 0, 0, -len(directions) % WIDE))
+    points, tiles = (
+        x.detach().contiguous().numpy() for x in (clouds, padded.reshape(-1, WIDE, dim).mT)
+    )
+    outputs = out.numpy(), order.numpy()
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        clouds, directions, order = ctx.saved_tensors
-        by_point, needed = _unsort(gradient, order), ctx.needs_input_grad
-        with dispatch.no_autocast():
-            return (
-                by_point @ directions if needed[0] else None,
-                by_point.flatten(0, 1).T @ clouds.flatten(0, 1) if needed[1] else None,
-            )
+    def task(start: int, stop: int) -> None:
+        _slicing_numba.project_and_sort(points, tiles, start, stop, *outputs)
+
+    seconds = 4e-11 * out.numel() * math.log2(2 * n_points) ** 2
+    threads.parallel_for(task, n_clouds * len(tiles), seconds)
+    return out, (order,)
