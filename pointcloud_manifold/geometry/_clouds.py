@@ -17,6 +17,7 @@ from pointcloud_manifold.geometry._backend import Array, flatten, to_backend
 from pointcloud_manifold.geometry._curvature import CurvatureMixin
 from pointcloud_manifold.geometry._geodesics import GeodesicMetric
 from pointcloud_manifold.geometry._random import RandomMixin
+from pointcloud_manifold.geometry._scaling import native_metric
 from pointcloud_manifold.geometry._space import OpenSpace
 
 #: `projection` parts coincident points by about this many bandwidths.
@@ -129,11 +130,9 @@ class PointCloudStatisticalManifold(OpenSpace):
         """
         flat = copy.copy(self)
         flat.shape, flat.point_ndim = (self.dim,), 1
-        if isinstance(getattr(self, "metric", None), InfoRiemannianMetric):
-            flat.equip_with_metric(InfoRiemannianMetric)
-            flat.equip_with_metric(self.metric._replace(_space=flat))
-        elif hasattr(self, "metric"):
-            raise ValueError(f"flattened needs an InfoRiemannianMetric, got {self.metric!r}")
+        if hasattr(self, "metric"):
+            # geomstats takes a metric object only if the present metric belongs to the same space.
+            flat.equip_with_metric().equip_with_metric(native_metric(self)._replace(_space=flat))
         return flat
 
     def _rows(self, clouds: torch.Tensor) -> np.ndarray:

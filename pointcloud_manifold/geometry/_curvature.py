@@ -11,14 +11,13 @@ from pointcloud_manifold.geometry._backend import Array, Batch, widen, with_auto
 from pointcloud_manifold.geometry._metric import TensorMetric
 from pointcloud_manifold.solvers import curvature as levi_civita
 from pointcloud_manifold.solvers.inverse import Inverse, accurate_inverse
+from pointcloud_manifold.solvers.linear import factors_fit
 from pointcloud_manifold.solvers.protocol import InnerProduct
 
 #: The loosest quadratures that are differentiated or inverted. Tight ones are dear only in 3-D.
 _PLANAR_RTOL, _SOLID_RTOL = 1e-6, 1e-4
 #: The most entries, over a whole batch, of a tensor with three or four indices.
 MAX_TENSOR_ENTRIES = 2**24
-#: Matrices of more entries than this, over a batch, are formed only if they are asked for.
-_QUICK_ENTRIES = 6144**2
 
 
 def precision_of(core: InnerProduct, points: Tensor) -> torch.dtype:
@@ -233,7 +232,7 @@ class CurvatureMixin(TensorMetric):
     def _has_quick_matrix(self, points: Tensor) -> bool:
         """Tell whether forming and factorizing the clouds' matrices beats iterating."""
         lattice = self._space.kernel == "gaussian" and self._space.ambient_dim <= 3
-        return lattice and points.numel() * points.shape[1] <= _QUICK_ENTRIES
+        return lattice and factors_fit(points)
 
     @property
     def _smooth_rtol(self) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pointcloud_manifold.fisher.cloud_metric import CloudMetric
 from pointcloud_manifold.fisher.pullback import Pullback
+from pointcloud_manifold.solvers.linear import eigenvalue_bound
 
 
 @dataclass(frozen=True)
@@ -24,23 +25,27 @@ class Damped:
     def batch_size(self) -> int:
         return self.core.batch_size
 
+    @property
+    def max_eigenvalue(self) -> float | None:
+        return eigenvalue_bound(self.core)
+
     def fixed(self, rtol: float = 1.0) -> Self:
         return dataclasses.replace(self, core=self.core.fixed(rtol))
 
     def gram(self, points: Tensor, vectors: Tensor) -> Tensor:
         if isinstance(self.core, Pullback):
             return vectors @ self.matrix(points) @ vectors.mT
-        shift = self.damping * self.core.ceiling
+        shift = self.damping * self.core.max_eigenvalue
         return self.core.gram(points, vectors) + shift * vectors @ vectors.mT
 
     def apply(self, points: Tensor, vectors: Tensor) -> Tensor:
         if isinstance(self.core, Pullback):
             return (self.matrix(points) @ vectors[..., None])[..., 0]
-        return self.core.apply(points, vectors) + self.damping * self.core.ceiling * vectors
+        return self.core.apply(points, vectors) + self.damping * self.core.max_eigenvalue * vectors
 
     def matrix(self, points: Tensor) -> Tensor:
         if isinstance(self.core, CloudMetric):
-            return _shifted(self.core.matrix(points), self.damping * self.core.ceiling)
+            return _shifted(self.core.matrix(points), self.damping * self.core.max_eigenvalue)
         with self.core.held():
             # These show if the decoder has been trained since.
             clouds = self.core.decoder(torch.cat([points, points + 0.01]).detach())
@@ -52,11 +57,6 @@ class Damped:
         matrix = _shifted(matrix, self.damping * mean.where(mean > 0, 1.0))
         self._last[:] = [(points.detach(), clouds.detach(), matrix.detach())]
         return matrix
-
-    def solve(self, points: Tensor, covectors: Tensor, guess: Tensor, damping: float) -> Tensor:
-        assert isinstance(self.core, CloudMetric), "a latent metric is factorized instead"
-        covectors = covectors - self.damping * self.core.ceiling * guess
-        return self.core.solve(points, covectors, guess, self.damping + damping)
 
 
 def _shifted(matrix: Tensor, shift: Tensor | float) -> Tensor:

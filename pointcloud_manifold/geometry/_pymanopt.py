@@ -17,14 +17,13 @@ from pointcloud_manifold._validation import (
     as_shaped,
 )
 from pointcloud_manifold.fisher.cloud_metric import CloudMetric
-from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import with_autograd
 from pointcloud_manifold.geometry._curvature import precision_of
 from pointcloud_manifold.geometry._damped import Damped
-from pointcloud_manifold.geometry._metric import TensorMetric
+from pointcloud_manifold.geometry._scaling import native_metric
 from pointcloud_manifold.geometry._space import OpenSpace
 from pointcloud_manifold.solvers.curvature import connection_transposed
-from pointcloud_manifold.solvers.inverse import FLOORS, Inverse
+from pointcloud_manifold.solvers.inverse import MIN_EIGENVALUE_RATIO, Inverse
 
 #: A step out of a decoder's domain is halved up to this many times.
 _MAX_HALVINGS = 60
@@ -76,11 +75,6 @@ def to_pymanopt(
         raise ValueError(
             f"space must be a PointCloudStatisticalManifold or a LatentSpace, got {space!r}"
         )
-    if not isinstance(metric := getattr(space, "metric", None), TensorMetric):
-        raise ValueError(
-            "space must be equipped with an InfoRiemannianMetric or a PulledBackLatentMetric, "
-            f"got {metric!r}"
-        )
     if not isinstance(damping, numbers.Real) or not 0 <= float(damping) < math.inf:
         raise ValueError(f"damping must be a finite number of at least 0, got {damping!r}")
     return PymanoptManifold(space, float(damping), as_generator(random_state))
@@ -91,8 +85,8 @@ class PymanoptManifold(Manifold):
 
     def __init__(self, space: OpenSpace, damping: float, generator: np.random.Generator) -> None:
         super().__init__(f"{type(space).__name__} of shape {space.shape}", space.dim)
-        self._space, self._metric, self._generator = space, space.metric, generator
-        core = space.metric._core
+        self._space, self._metric, self._generator = space, native_metric(space), generator
+        core = self._metric._core
         # A latent metric is used through its matrix, which is exactly bilinear as it is.
         self._damped = Damped(
             core.fixed(strict=True) if isinstance(core, CloudMetric) else core, damping
@@ -224,13 +218,10 @@ class PymanoptManifold(Manifold):
         points, covector = self._rows(point=point, euclidean_gradient=gradient)
         last, core = self._last, self._damped.core
         if not (reuse and last and last[0].points.equal(points) and last[1].equal(covector)):
-            floor = FLOORS[precision_of(core, points)]
-            inverse = Inverse(
-                self._damped,
-                points,
-                floor if self.damping <= floor else 0.0,
-                dense=isinstance(core, Pullback),
-            )
+            floor = MIN_EIGENVALUE_RATIO[precision_of(core, points)]
+            inverse = Inverse(self._damped, points)
+            if self.damping <= floor:
+                inverse.check_conditioning(floor)
             last = self._last = inverse, covector, inverse(covector)
         return last[0], last[2]
 

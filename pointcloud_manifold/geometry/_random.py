@@ -131,15 +131,9 @@ class RandomMixin(TensorMetric):
         batch, (points,) = self._flatten(base_point=base_point)
         check_sample_size((n_steps + 1, *points.shape), "n_steps")
         core, shape = self._core, self._space.shape
-        # A cloud's own quadrature adapts to the step; decoded steps can drown in rounding.
-        measure = (
-            walking.measure_segments if isinstance(core, CloudMetric) else walking.measure_suitably
-        )
         gaussian, points = _gaussian(core, step_size), widen(points)
         try:
-            walks = walking.metric_walk(
-                core, gaussian, measure, points, n_steps, step_size, generator
-            )
+            walks = walking.metric_walk(core, gaussian, points, n_steps, step_size, generator)
         except ConvergenceError as error:
             error.result = batch.restore(error.result, (error.result.shape[1], *shape))
             raise
@@ -209,7 +203,7 @@ def _gaussian(core: CloudMetric | Pullback, step_size: float = 0.0) -> DampedGau
     """Return the distribution of directions for steps of `step_size`."""
     step_size /= math.sqrt(core.scale)
     if isinstance(core, CloudMetric):
-        return DampedGaussian(_CLOUD_FLOOR, step_size, core.ceiling)
+        return DampedGaussian(_CLOUD_FLOOR, step_size)
     # Codes have no bandwidth to hold a move against: it may go as far as would have length one
     # in the steepest direction.
     return DampedGaussian(_LATENT_FLOOR, step_size**2)

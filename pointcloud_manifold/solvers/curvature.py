@@ -23,8 +23,8 @@ from torch import Tensor
 from pointcloud_manifold.solvers.derivatives import (
     hessians,
     koszul_terms,
+    metric_gradient,
     second_order,
-    slopes,
     square_terms,
 )
 from pointcloud_manifold.solvers.inverse import ROUNDINGS, Inverse
@@ -99,7 +99,7 @@ def _for_all_entries(
 
 def metric_derivative(metric: InnerProduct, points: Tensor) -> Tensor:
     """Return ``d_k g_ij`` at ``[:, i, j, k]``."""
-    return _for_all_entries(slopes, metric, points)
+    return _for_all_entries(metric_gradient, metric, points)
 
 
 def lowered_christoffels(metric: InnerProduct, points: Tensor) -> Tensor:

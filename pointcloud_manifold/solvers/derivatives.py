@@ -51,7 +51,7 @@ def _slope(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor, more: boo
 
 
 @_differentiating
-def slopes(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def metric_gradient(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Return the covectors ``w -> d_w g(a, b)``."""
     return _slope(metric, points, a, b, more=False)
 

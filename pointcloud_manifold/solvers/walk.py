@@ -1,24 +1,21 @@
 """Random walks whose steps have a given length."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.solvers.gaussian import DampedGaussian
+from pointcloud_manifold.solvers.gaussian import DampedGaussian, white_noise
+from pointcloud_manifold.solvers.linear import eigenvalue_bound
 from pointcloud_manifold.solvers.protocol import Metric, solving
 from pointcloud_manifold.solvers.result import ConvergenceError
 
-#: Gives the squared lengths ``(B,)`` of the straight steps from starts to ends ``(B, dim)``.
-Measure = Callable[[Metric, Tensor, Tensor], Tensor]
-
-#: A step's length is matched to this relative error.
+#: The relative error allowed in a step's length.
 _RTOL = 0.01
-#: Directions tried for one step, and lengths tried in one direction.
+#: How many directions are tried for one step, and how many lengths in one direction.
 _MAX_DRAWS, _MAX_TRIALS = 20, 48
-#: The most that one trial rescales a step, and that all trials together enlarge it.
+#: The largest factor by which one trial rescales a step, and by which all together enlarge it.
 _MAX_FACTOR, _MAX_GROWTH = 16.0, 4096.0
 
 
@@ -26,7 +23,6 @@ _MAX_FACTOR, _MAX_GROWTH = 16.0, 4096.0
 def metric_walk(
     metric: Metric,
     gaussian: DampedGaussian,
-    measure: Measure,
     starts: Tensor,
     n_steps: int,
     step_size: float,
@@ -34,27 +30,26 @@ def metric_walk(
 ) -> Tensor:
     """Return walks ``(B, n_steps + 1, dim)`` along directions drawn from `gaussian`.
 
-    A direction in which no step has the length `step_size`, as at the edge of the metric's domain,
-    is drawn again. If none serves, the `ConvergenceError` carries the walks up to that step.
+    If no step in some direction has the length `step_size`, as at the edge of the metric's domain,
+    the direction is drawn again. A `ConvergenceError` carries the walks up to the failed step.
     """
     walks = starts[:, None].repeat(1, n_steps + 1, 1)
-    for step in range(n_steps):
+    # This lower bound on the eigenvalues keeps the first trial finite where the metric vanishes.
+    floor = gaussian.min_damping * (eigenvalue_bound(metric) or 0.0)
+    for step in range(n_steps if len(starts) else 0):
         rows = torch.arange(len(starts), device=starts.device)
         for _ in range(_MAX_DRAWS):
-            if len(rows) == 0:
-                break
             points = walks[rows, step]
             try:
                 vectors = gaussian.draw(metric, points, 1, generator)
             except ConvergenceError as error:
                 raise ConvergenceError(str(error), walks[:, : step + 1]) from None
-            # The floor bounds the first trial where the metric all but vanishes.
-            least = gaussian.floor * (gaussian.ceiling or 0.0) * vectors.square().sum(2)
-            squares = metric.gram(points, vectors)[:, 0].maximum(least)
+            squares = metric.gram(points, vectors)[:, 0].maximum(floor * vectors.square().sum(2))
             moves = step_size * vectors[:, 0] / squares.where(squares > 0, 1.0).sqrt()
-            walks[rows, step + 1], found = _match_length(metric, measure, points, moves, step_size)
-            rows = rows[~found]
-        if len(rows):
+            walks[rows, step + 1], found = _rescale_to_length(metric, points, moves, step_size)
+            if len(rows := rows[~found]) == 0:
+                break
+        else:
             raise ConvergenceError(
                 f"step {step + 1} of walk {int(rows[0])} reached the length {step_size:g} in none "
                 f"of {_MAX_DRAWS} directions: the metric vanishes or is not finite around it",
@@ -65,51 +60,50 @@ def metric_walk(
 
 def euclidean_walk(starts: Tensor, lengths: Tensor, generator: np.random.Generator) -> Tensor:
     """Return walks ``(B, T + 1, dim)`` whose steps have the Euclidean `lengths` ``(B, T)``."""
-    moves = starts.new_tensor(generator.standard_normal((*lengths.shape, starts.shape[1])))
+    moves = white_noise(generator, (*lengths.shape, starts.shape[1]), starts)
     moves = moves * (lengths / moves.norm(dim=2))[..., None]
     return torch.cat([starts[:, None], moves], 1).cumsum(1)
 
 
-def measure_segments(metric: Metric, starts: Tensor, ends: Tensor) -> Tensor:
-    """Measure each step as a path of one segment."""
-    return metric.segments(torch.stack([starts, ends], 1))[:, 0]
-
-
-def measure_suitably(metric: Metric, starts: Tensor, ends: Tensor) -> Tensor:
-    """Do the same, with the variant of `metric` that suits each step inside its domain."""
-    squares = measure_segments(metric, starts, ends)
-    if len(inside := squares.isfinite().nonzero()[:, 0]):
-        for mask, variant in metric.suited_to(starts[inside], ends[inside]):
-            if variant is not metric and len(rows := inside[mask]):
-                squares[rows] = measure_segments(variant, starts[rows], ends[rows])
+def _squared_lengths(metric: Metric, starts: Tensor, ends: Tensor) -> Tensor:
+    """Return the squared lengths ``(B,)`` of straight steps; infinite outside the domain."""
+    steps = torch.stack([starts, ends], 1)
+    squares = metric.segments(steps)[:, 0]
+    if not eigenvalue_bound(metric):
+        # Through a decoder a step can be lost in rounding. Another variant then measures it.
+        inside = squares.isfinite()
+        for mask, variant in metric.suited_to(starts, ends.where(inside[:, None], starts)):
+            if variant is not metric and len(rows := (mask & inside).nonzero()[:, 0]):
+                squares[rows] = variant.segments(steps[rows])[:, 0]
     return squares
 
 
-def _match_length(
-    metric: Metric, measure: Measure, points: Tensor, moves: Tensor, length: float
+def _rescale_to_length(
+    metric: Metric, points: Tensor, moves: Tensor, length: float
 ) -> tuple[Tensor, Tensor]:
-    """Rescale `moves` to `length`. Return their ends, and which of them have that length.
+    """Rescale `moves` to `length`. Return their ends, and which of them reached that length.
 
-    Scales and misfits are logarithms, so that a length that grows as any power is found at once.
+    The factor is first bracketed, then found by secant and bisection steps in turn. Factors and
+    errors are logarithms, so that the secant is exact if the length grows as a power of the factor.
     """
     ends, found = points.clone(), points.new_zeros(len(points), dtype=torch.bool)
     rows, scale = torch.arange(len(points), device=points.device), points.new_zeros(len(points))
-    # The scale and misfit of the last trial that was too short, and of the last that was too long.
+    # The scale and error of the last trial that was too short, and of the last that was too long.
     low = points.new_full((len(points), 2), -math.inf)
-    high, reach = -low, math.log(_MAX_FACTOR)
+    high, max_change = -low, math.log(_MAX_FACTOR)
     for trial in range(_MAX_TRIALS):
         ends[rows] = points[rows] + scale.exp()[:, None] * moves[rows]
-        squares = measure(metric, points[rows], ends[rows])
-        misfit = squares.clamp(min=0).log() / 2 - math.log(length)
-        found[rows] = misfit.abs() <= math.log1p(_RTOL)
-        short, latest = (misfit < 0)[:, None], torch.stack([scale, misfit], 1)
+        squares = _squared_lengths(metric, points[rows], ends[rows])
+        error = squares.clamp(min=0).log() / 2 - math.log(length)
+        found[rows] = error.abs() <= math.log1p(_RTOL)
+        short, latest = (error < 0)[:, None], torch.stack([scale, error], 1)
         low, high = latest.where(short, low), high.where(short, latest)
         width = high - low
         share = (-low[:, 1] / width[:, 1]).where(width[:, 1].isfinite() & (trial % 2 == 1), 0.5)
-        unbracketed = scale - misfit.nan_to_num(reach).clamp(-reach, reach)
+        unbracketed = scale - error.nan_to_num(max_change).clamp(-max_change, max_change)
         scale = (low[:, 0] + share * width[:, 0]).where(width[:, 0].isfinite(), unbracketed)
-        left = ~found[rows] & (scale <= math.log(_MAX_GROWTH))
-        rows, scale, low, high = (x[left] for x in (rows, scale, low, high))
+        unfinished = (~found[rows] & (scale <= math.log(_MAX_GROWTH))).nonzero()[:, 0]
+        rows, scale, low, high = (x[unfinished] for x in (rows, scale, low, high))
         if len(rows) == 0:
             break
     return ends, found

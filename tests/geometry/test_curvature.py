@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.solvers import inverse
 from tests import surfaces
 from tests.reference import even_sphere
 from tests.surfaces import FoldedPlane, Sphere, Surface, WarpedSpace
@@ -22,10 +21,15 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape)
 
 
-def factorize_up_to(dim, monkeypatch):
-    """Let a small problem take the route of a large one."""
-    monkeypatch.setattr(inverse, "MAX_FACTORIZED_DIM", dim)
-    monkeypatch.setattr("pointcloud_manifold.geometry._curvature._QUICK_ENTRIES", 0)
+def padded(cloud, sigma, *vectors):
+    """Add isolated points at rest to a 1-D cloud, until the metric is too large to factorize.
+
+    That only scales the metric of the given points, by their share of the mass.
+    """
+    arrays = np.zeros((1 + len(vectors), 6200, 1))
+    arrays[0, :, 0] = sigma * (30 + 4 * np.arange(6200))
+    arrays[:, : len(cloud)] = cloud, *vectors
+    return arrays
 
 
 def assert_close(found, expected, rtol=1e-3):
@@ -140,10 +144,8 @@ def test_points_far_apart_are_flat():
     assert_close(metric.volume_element(cloud), (3 * sigma**2) ** -3)
 
 
-@pytest.mark.parametrize("factorized", [200, 0])
 @pytest.mark.parametrize(("n", "dim", "sigma"), [(3, 1, 0.4), (6, 2, 0.9), (3, 3, 0.7)])
-def test_overlapping_kernels_obey_the_gauss_equation(n, dim, sigma, factorized, monkeypatch):
-    factorize_up_to(factorized, monkeypatch)
+def test_overlapping_kernels_obey_the_gauss_equation(n, dim, sigma):
     cloud, a, b, c, w = normal(5, n, dim, seed=3)
     metric, reference = cloud_metric(cloud, sigma), Embedding(cloud, sigma, 0.2 + 0.1 * dim)
     assert_close(metric.sectional_curvature(a, b, cloud), reference.sectional(a, b), 5e-3)
@@ -159,15 +161,13 @@ def test_overlapping_kernels_obey_the_gauss_equation(n, dim, sigma, factorized, 
     assert_close(metric.log_volume_element(cloud), np.linalg.slogdet(reference.matrix)[1] / 2)
 
 
-@pytest.mark.parametrize("factorized", [200, 0])
-def test_a_nearly_singular_metric_is_integrated_more_finely(factorized, monkeypatch):
-    factorize_up_to(factorized, monkeypatch)
-    monkeypatch.setattr("pointcloud_manifold.geometry._curvature._PLANAR_RTOL", 1e-4)  # as in 3-D
+def test_a_nearly_singular_metric_is_integrated_more_finely():
     cloud, v = normal(2, 8, 2, seed=7)
     reference = Embedding(cloud, 2.0)
     assert np.linalg.cond(reference.matrix) > 1e7
-    rates = cloud_metric(cloud, 2.0).geodesic_equation(np.stack([cloud, v]))
-    assert_close(rates[1], -reference.second(v, v)[0], 1e-2)
+    state = np.pad([cloud, v], [(0, 0), (0, 0), (0, 1)])  # The first quadrature is looser in 3-D.
+    rates = cloud_metric(state[0], 2.0).geodesic_equation(state)
+    assert_close(rates[1, :, :2], -reference.second(v, v)[0], 1e-2)
 
 
 def test_dense_tensors_of_clouds():
@@ -202,38 +202,13 @@ def test_a_decoder_to_clouds_has_the_curvature_of_its_image():
     assert layer.weight.grad is None
 
 
-def test_large_clouds_need_no_matrix(monkeypatch):
-    cloud = even_sphere(512)
-    metric = pcm.PointCloudStatisticalManifold.from_clouds(cloud).metric
-    factorize_up_to(200, monkeypatch)
-    monkeypatch.delattr("pointcloud_manifold.fisher.form.FisherForm.matrix")
-    v, push = np.asarray(metric.geodesic_equation(np.stack([cloud, normal(512, 3)])))
-    before, after = (metric.squared_norm(v + t * push, cloud + t * v) for t in (-1e-4, 1e-4))
-    slower, faster = (metric.squared_norm(v + t * push, cloud) for t in (-1e-4, 1e-4))
-    assert abs(after - before) < 0.05 * abs(faster - slower)  # a geodesic keeps its speed
-
-
-@pytest.mark.parametrize("dense", [False, True])
-def test_curvature_of_a_large_cloud_is_that_of_its_moving_part(dense, monkeypatch):
-    if not dense:
-        factorize_up_to(200, monkeypatch)
-        monkeypatch.delattr("pointcloud_manifold.fisher.form.FisherForm.matrix")
-    part, (cloud, a, b) = normal(3, 3, 2), np.zeros((3, 512, 2))
-    cloud[:, 0], cloud[:, 1] = 20 + 1.5 * np.stack(np.divmod(np.arange(512), 23))
-    cloud[:3], a[:3], b[:3] = part
-    metric, reference = cloud_metric(cloud, 0.5), Embedding(part[0], 0.5)
-    # The part holds 3 / 512 of the mass, and that scales its metric.
-    assert_close(metric.sectional_curvature(a, b, cloud), reference.sectional(*part[1:]) * 512 / 3)
+def test_curvature_of_a_large_cloud_is_that_of_its_moving_part():
+    part, u, v = normal(3, 3, 1, seed=3)
+    cloud, a, b = padded(part, 0.5, u, v)
+    metric, reference = cloud_metric(cloud, 0.5), Embedding(part, 0.5, 0.3)
+    assert_close(metric.sectional_curvature(a, b, cloud), reference.sectional(u, v) * len(a) / 3)
     moved = np.asarray(metric.curvature(a, b, b, cloud))[:3].ravel()
-    expected = reference.curvature(part[1], part[2], part[2], part[1])
-    assert_close(moved @ reference.matrix @ part[1].ravel(), expected)
-
-
-def test_a_scaled_metric():
-    metric, (z, a, b) = latent_metric(Sphere()), normal(3, 2)
-    assert_close((4.0 * metric).sectional_curvature(a, b, z), 0.25)
-    assert_close((4.0 * metric).volume_element(z), 4 * metric.volume_element(z))
-    assert_close((4.0 * metric).christoffels(z), metric.christoffels(z))
+    assert_close(moved @ reference.matrix @ u.ravel(), reference.curvature(u, v, v, u))
 
 
 def test_batches_dtypes_and_modes():
@@ -252,22 +227,24 @@ def test_vectors_that_barely_span_a_plane():
     assert_close(metric.sectional_curvature(a, others, z), [0, 0, 1, 1])
 
 
-@pytest.mark.parametrize("factorized", [200, 0])
-def test_the_inverse_is_differentiable(factorized, monkeypatch):
-    factorize_up_to(factorized, monkeypatch)
-    core = cloud_metric(normal(2, 2), 0.5)._core.fixed(1e-6)
-    points, covectors = torch.from_numpy(normal(2, 1, 4)).unbind()
-    assert torch.autograd.gradcheck(
-        lambda x, p: inverse.Inverse(core, x, 1e-10)(p),
-        (points.requires_grad_(), covectors.requires_grad_()),
-        atol=1e-3,
-    )
+@pytest.mark.skipif("pytorch" not in gs.__name__, reason="needs the pytorch backend")
+@pytest.mark.parametrize("large", [False, True])
+def test_the_hamiltonian_is_differentiable(large):
+    part, p, dx, dp = normal(4, 3, 1)
+    state = padded(part, 0.5, p) if large else np.stack([part, p])
+    metric, state = cloud_metric(state[0], 0.5), torch.tensor(state, requires_grad=True)
+    (gradient,) = torch.autograd.grad(metric.hamiltonian(state), state)
+
+    def energy(t):
+        momentum = (p + t * dp).ravel()
+        return momentum @ np.linalg.solve(Embedding(part + t * dx, 0.5).matrix, momentum) / 2
+
+    slope = (energy(1e-5) - energy(-1e-5)) / 2e-5 * state.shape[1] / 3
+    assert_close((gradient[:, :3].numpy() * [dx, dp]).sum(), slope)
 
 
-@pytest.mark.parametrize("factorized", [200, 0])
 @pytest.mark.parametrize("cause", ["coincident", "points", "decoder"])
-def test_a_singular_metric_is_refused(cause, factorized, monkeypatch):
-    factorize_up_to(factorized, monkeypatch)
+def test_a_singular_metric_is_refused(cause):
     point, a, b = normal(3, 3, 2)
     metric = cloud_metric(point, 0.5, quadrature="points" if cause == "points" else "integral")
     if cause == "coincident":
@@ -290,6 +267,8 @@ def test_so_is_one_whose_eigenvalues_are_only_estimated(gap):
     cloud[1] = gap
     with pytest.raises(ValueError, match="singular at base_point"):
         cloud_metric(cloud, 0.4).log_volume_element(cloud)
+    with pytest.raises(ValueError, match="singular at base_point"):  # Here the solve is iterative.
+        cloud_metric(cloud[:210], 0.4, kernel="sigmoid").hamiltonian((cloud[:210], cloud[:210]))
 
 
 def test_a_volume_out_of_range_points_to_its_logarithm():

@@ -1,10 +1,13 @@
 """geomstats' estimators, on points along geodesics through one centre, where answers are known."""
 
+import pathlib
+import re
+import textwrap
+
 import geomstats.backend as gs
 import numpy as np
 import pytest
 from geomstats.geometry.euclidean import Euclidean
-from geomstats.geometry.scalar_product_metric import ScalarProductMetric
 from geomstats.learning.agglomerative_hierarchical_clustering import (
     AgglomerativeHierarchicalClustering,
 )
@@ -24,14 +27,14 @@ from geomstats.learning.pca import TangentPCA
 from geomstats.learning.preprocessing import ToTangentSpace
 from geomstats.learning.riemannian_mean_shift import RiemannianMeanShift
 from geomstats.learning.wrapped_gaussian_process import WrappedGaussianProcess
-from geomstats.numerics.optimization import ScipyMinimize
-from geomstats.test.test_case import np_only, pytorch_backend, torch_only
+from geomstats.test.test_case import np_only, torch_only
 from sklearn.decomposition import PCA
 from sklearn.gaussian_process.kernels import DotProduct
 
 import pointcloud_manifold as pcm
 from tests.surfaces import Sphere, latent_space
 
+MANUAL = pathlib.Path(__file__).parents[2] / "docs" / "geomstats.rst"
 #: The error allowed in a distance or a coordinate: the solvers' 0.2% of moves of up to about one.
 ATOL = 3e-3
 #: Two clusters in normal coordinates, each along one axis; their means, and their medians' rows.
@@ -174,13 +177,13 @@ def test_pca_under_the_metric(case):
 
 
 @any_shape
-def test_geodesic_regression(case):
+def test_the_manuals_recipe_for_geodesic_regression(case):
     times = gs.array([0.0, 1.0, 3.0, 4.0])
     points = case.points([[0.4 * (t - 2), 0] for t in times])
-    regression = GeodesicRegression(case.space, initialization="frechet")
-    regression.optimizer = ScipyMinimize(
-        "trust-constr", autodiff_jac=pytorch_backend(), tol=1e-4, options={"initial_tr_radius": 0.1}
-    )
+    section = MANUAL.read_text().split("Geodesic regression\n~")[1]
+    recipe, variables = re.search(r"python\n((?:\n|   .*\n)+)", section)[1], {"space": case.space}
+    exec(textwrap.dedent(recipe), variables)
+    regression = variables["regression"]
     regression.fit(times, points)
     assert_close(regression.intercept_, case.centre)
     assert_close(regression.coef_, case.vectors([0.4, 0]))
@@ -291,13 +294,6 @@ def test_tangent_coordinates_take_clouds_for_square_matrices():
     pca = TangentPCA(case.space, 2).fit(points, base_point=case.centre)
     with pytest.raises(ValueError, match="cannot reshape"):
         pca.inverse_transform(np.zeros((1, 2)))
-
-
-@any_shape
-def test_geomstats_scaling_misses_the_methods_that_it_does_not_know(case):
-    scaled, (a, b) = ScalarProductMetric(case.space, 4.0), case.points([[0, 0], [0.5, 0]])
-    assert_close(scaled.dist(a, b), case.unit)
-    assert_close(scaled.solve_geodesic(a, b).length, case.unit / 2)
 
 
 @torch_only

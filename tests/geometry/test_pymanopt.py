@@ -6,7 +6,7 @@ from pymanopt.optimizers import ConjugateGradient, SteepestDescent, TrustRegions
 
 import pointcloud_manifold as pcm
 from pointcloud_manifold.fisher.form import FisherForm
-from tests.reference import even_sphere, fisher_gram
+from tests.reference import fisher_gram
 from tests.surfaces import Sphere, Surface, latent_space
 
 OPTIMIZERS = [SteepestDescent, ConjugateGradient, TrustRegions]
@@ -137,9 +137,9 @@ def test_steps_stay_in_the_domain_of_the_decoder():
     np.testing.assert_allclose(result.point, 0, atol=1e-3)
 
 
-def test_large_clouds_need_no_matrix(monkeypatch):
-    monkeypatch.delattr("pointcloud_manifold.fisher.form.FisherForm.matrix")
-    cloud, (covector, v) = even_sphere(512), normal(2, 512, 3)
+def test_large_clouds_need_no_matrix():
+    jitter, covector, v = normal(3, 24_000, 1)  # Its matrix is past the limit on dense ones.
+    cloud = np.arange(24_000)[:, None] + 0.2 * jitter
     manifold = pcm.to_pymanopt(pcm.PointCloudStatisticalManifold.from_clouds(cloud))
     gradient = manifold.euclidean_to_riemannian_gradient(cloud, covector)
     assert manifold.inner_product(cloud, gradient, v) == pytest.approx((covector * v).sum(), 1e-4)

@@ -7,8 +7,6 @@ import pytest
 import torch
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.fisher.cloud_metric import CloudMetric
-from pointcloud_manifold.solvers import gaussian
 from tests.surfaces import FoldedPlane, Sphere, latent_space
 
 SCRIPT = str(pathlib.Path(__file__).parents[2] / "examples" / "random_walks.py")
@@ -121,30 +119,27 @@ def test_other_dimensions_and_quadratures(shape, bandwidth, options):
 
 
 @pytest.mark.parametrize("k", [0.5, 1.0])
-def test_the_matrix_free_draw_is_the_dense_one(k, monkeypatch):
+def test_the_matrix_free_draw_is_the_dense_one(k):
     cloud = random_sphere(60)
     space = space_of(cloud, k)
     matrix = np.asarray(space.metric.metric_matrix(cloud)) * 60 * space.bandwidth**2
     eigenvalues, axes = np.linalg.eigh(matrix + 1e-4 * np.eye(180))
-    monkeypatch.setattr(CloudMetric, "matrix", None)
     vector = np.asarray(space.metric.random_unit_tangent_vec(cloud, random_state=0)).ravel()
     white = axes * np.sqrt(eigenvalues) @ axes.T @ vector
     noise = np.random.default_rng(0).standard_normal(180)
     assert np.linalg.norm(white / np.linalg.norm(white) - noise / np.linalg.norm(noise)) < 0.01
 
 
-def test_a_large_cloud_needs_no_matrix(monkeypatch):
-    monkeypatch.setattr(CloudMetric, "matrix", None)
-    cloud = fibonacci_sphere(20_000)
+def test_a_large_cloud_needs_no_matrix():
+    cloud = fibonacci_sphere(20_000)  # Its matrix is far past the limit on dense ones.
     space = space_of(cloud, k=1.0)
     walk = space.metric.random_walk(cloud, 1, random_state=0)
     np.testing.assert_allclose(fisher_steps(walk, space.bandwidth), 0.02, rtol=0.05)
 
 
-def test_far_apart_points_exhaust_the_krylov_space(monkeypatch):
-    monkeypatch.setattr(CloudMetric, "apply", lambda self, points, vectors: self.ceiling * vectors)
+def test_far_apart_points_exhaust_the_krylov_space():
     cloud = 100 * fibonacci_sphere(32)
-    metric = pcm.PointCloudStatisticalManifold(32, 3, 1.0).metric
+    metric = pcm.PointCloudStatisticalManifold(32, 3, 1.0, rtol=1e-6).metric
     noise = np.random.default_rng(0).standard_normal((32, 3))
     vector = metric.random_unit_tangent_vec(cloud, random_state=0)
     np.testing.assert_allclose(vector, 32**0.5 * noise / np.linalg.norm(noise), rtol=5e-3)
@@ -174,12 +169,6 @@ def test_walks_are_batched_seeded_and_keep_their_dtype(start, method, dtype):
     assert not np.allclose(walks, walk(points, 2, random_state=1))
     assert walk(points[:0], 2).shape == (0, 1, 3, *point.shape)
     assert walk(point, 0).shape == (1, *point.shape)
-
-
-def test_a_scaled_metric_takes_the_same_walk_at_the_scaled_step_size(start):
-    metric, point = start
-    scaled = (4.0 * metric).random_walk(point, 3, 0.04, random_state=0)
-    np.testing.assert_allclose(scaled, metric.random_walk(point, 3, 0.02, random_state=0))
 
 
 def test_a_flattened_space_takes_the_same_walk():
@@ -296,14 +285,6 @@ def test_a_metric_that_vanishes_everywhere_is_reported():
     with pytest.raises(pcm.ConvergenceError, match="step 1 of walk 0") as error:
         metric.random_walk(np.ones((3, 2)), random_state=0)
     np.testing.assert_array_equal(error.value.result, np.ones((3, 1, 2)))
-
-
-def test_an_unfinished_draw_is_reported(monkeypatch):
-    monkeypatch.setattr(gaussian, "_MAX_ITERATIONS", 3)
-    cloud = fibonacci_sphere(64)
-    with pytest.raises(pcm.ConvergenceError, match="after 3 products") as error:
-        space_of(cloud).metric.random_walk(cloud, random_state=0)
-    np.testing.assert_array_equal(error.value.result, cloud[None])
 
 
 @pytest.mark.parametrize(

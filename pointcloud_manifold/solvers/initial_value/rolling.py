@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pointcloud_manifold.solvers.initial_value.stepping import DAMPING, Shot
 from pointcloud_manifold.solvers.paths import even_times
-from pointcloud_manifold.solvers.protocol import Terrain
+from pointcloud_manifold.solvers.protocol import PullbackMetric
 
 
 class Plane:
@@ -23,7 +23,7 @@ class Plane:
     with the images' metric at the `middle` of the `secant` between them.
     """
 
-    def __init__(self, metric: Terrain, points: Tensor) -> None:
+    def __init__(self, metric: PullbackMetric, points: Tensor) -> None:
         self._metric, self.points = metric, points
         image, jacobian = metric.linearize(points)
         #: That of the map. The planes need more, if they are nearly singular.
@@ -80,7 +80,7 @@ class Plane:
         return self.rotation @ (self.frames[0].mT @ vectors)
 
 
-def roll(metric: Terrain, start: Tensor, velocity: Tensor, n_steps: int) -> Shot:
+def roll(metric: PullbackMetric, start: Tensor, velocity: Tensor, n_steps: int) -> Shot:
     """Follow geodesics, which are straight lines in the rolling plane, to second order.
 
     The plane is taken at a guess of each node, and carries the node's offset from that guess.
@@ -105,7 +105,7 @@ def roll(metric: Terrain, start: Tensor, velocity: Tensor, n_steps: int) -> Shot
     return Shot(path, even_times(path), heading[..., 0], (plane.matrix @ heading)[..., 0])
 
 
-def _force(metric: Terrain, plane: Plane) -> Tensor:
+def _force(metric: PullbackMetric, plane: Plane) -> Tensor:
     """Return the gradient ``(B, N, 1)`` of the secants' squared lengths in their middles."""
     with torch.enable_grad():
         middle = plane.middle.detach().requires_grad_()

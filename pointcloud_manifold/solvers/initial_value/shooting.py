@@ -10,9 +10,9 @@ from pointcloud_manifold.solvers.initial_value.stepping import (
     DAMPING,
     MAX_STEPS,
     Shot,
-    dot,
     leapfrog,
 )
+from pointcloud_manifold.solvers.linear import DampedSolver, dot
 from pointcloud_manifold.solvers.paths import (
     even_times,
     interpolate,
@@ -20,7 +20,7 @@ from pointcloud_manifold.solvers.paths import (
     measure,
     within_rounding,
 )
-from pointcloud_manifold.solvers.protocol import Metric, Terrain, shot_groups, solving
+from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric, shot_groups, solving
 from pointcloud_manifold.solvers.result import ConvergenceError
 
 _FIRST_STEPS = 8
@@ -39,7 +39,7 @@ def _refine(
     metric: Metric, starts: Tensor, velocities: Tensor, rtol: float
 ) -> list[tuple[Tensor, Shot]]:
     """Halve the steps until the ends hold; return the shots, each with its rows."""
-    integrate: Any = roll if isinstance(metric, Terrain) else leapfrog
+    integrate: Any = roll if isinstance(metric, PullbackMetric) else leapfrog
     rows, n_steps, parts = torch.arange(len(starts), device=starts.device), _FIRST_STEPS, []
     speeds = metric.gram(starts, velocities[:, None]).flatten().sqrt()
     patience = min(max(MAX_STEPS // starts.shape[1], _LOST_STEPS[0]), _LOST_STEPS[1])
@@ -122,7 +122,7 @@ class _Exponential(torch.autograd.Function):
             raise NotImplementedError("exp has a first derivative only")
         metric, shot, (starts, velocities) = ctx.metric, ctx.shot, ctx.saved_tensors
         ends = shot.nodes[:, -1]
-        nudge = metric.solve(ends, covectors, torch.zeros_like(ends), DAMPING)
+        nudge = DampedSolver(metric, DAMPING)(ends, covectors)
         size = _PROBE * (dot(shot.velocity, shot.momentum) / dot(nudge, covectors)).sqrt()
         live = size.isfinite() & (size > 0)
         size = size.where(live, 0.0)

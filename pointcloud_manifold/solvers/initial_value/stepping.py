@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.solvers.initial_value.tracking import Tracker
+from pointcloud_manifold.solvers.linear import DampedSolver, dot
 from pointcloud_manifold.solvers.paths import energy, interpolate, locate
-from pointcloud_manifold.solvers.protocol import Smooth
+from pointcloud_manifold.solvers.protocol import SmoothMetric
 
 #: Motions along eigenvalues this far below the metric's scale keep their velocity.
 DAMPING = 1e-6
@@ -39,15 +39,10 @@ class Shot:
         return Shot(*(field[rows] for field in vars(self).values()))
 
 
-def dot(a: Tensor, b: Tensor) -> Tensor:
-    """Return the products ``(B, 1)`` of the rows of two batches ``(B, dim)``."""
-    return torch.linalg.vecdot(a, b)[:, None]
-
-
 class Clock:
     """Chooses steps ``(B, 1)`` towards time 1: of ``1 / n_steps``, or less where that is needed."""
 
-    def __init__(self, metric: Smooth, velocity: Tensor, n_steps: int) -> None:
+    def __init__(self, metric: SmoothMetric, velocity: Tensor, n_steps: int) -> None:
         self.time, self._n_steps = torch.zeros_like(velocity[:, :1]), n_steps
         self._onset = metric.sigma / velocity.abs().amax(1, keepdim=True)
 
@@ -59,18 +54,18 @@ class Clock:
         return torch.minimum(share / (self._n_steps * slowing), 1 - self.time)
 
 
-def leapfrog(metric: Smooth, start: Tensor, velocity: Tensor, n_steps: int) -> Shot:
+def leapfrog(metric: SmoothMetric, start: Tensor, velocity: Tensor, n_steps: int) -> Shot:
     """Move the point, add the force on its segment to the momentum ``G v``, and solve for v.
 
     Points that nearly meet turn very sharply, so each geodesic chooses its own steps.
     """
     momentum, acceleration = metric.apply(start, velocity), torch.zeros_like(velocity)
-    clock, solve = Clock(metric, velocity, n_steps), Tracker(metric, DAMPING)
+    clock, solve = Clock(metric, velocity, n_steps), DampedSolver(metric, DAMPING, True)
     goal, nodes, times = dot(velocity, momentum), [start], [clock.time]
     for step in range(-1, MAX_STEPS):  # A trial step gives the first one its acceleration.
         if not (running := clock.time < 1).any():
             break
-        h = clock.step(velocity, acceleration, metric.leeway(nodes[-1], velocity))
+        h = clock.step(velocity, acceleration, metric.time_to_encounter(nodes[-1], velocity))
         point = nodes[-1].addcmul(h, velocity.addcmul(h, acceleration, value=0.5))
         _, gradient = energy(metric, torch.stack([nodes[-1], point], 1))
         pace = h.reciprocal().where(running, 0.0)

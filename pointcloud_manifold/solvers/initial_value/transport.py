@@ -8,9 +8,15 @@ from torch import Tensor
 
 from pointcloud_manifold.solvers.initial_value.rolling import Plane
 from pointcloud_manifold.solvers.initial_value.stepping import DAMPING, MAX_STEPS, Clock
-from pointcloud_manifold.solvers.initial_value.tracking import Tracker
+from pointcloud_manifold.solvers.linear import DampedSolver
 from pointcloud_manifold.solvers.paths import interpolate, locate
-from pointcloud_manifold.solvers.protocol import Metric, Smooth, Terrain, shot_groups, solving
+from pointcloud_manifold.solvers.protocol import (
+    Metric,
+    PullbackMetric,
+    SmoothMetric,
+    shot_groups,
+    solving,
+)
 from pointcloud_manifold.solvers.result import ConvergenceError
 
 _FIRST_STEPS = 8
@@ -45,16 +51,20 @@ def _connection(
 
 
 def _follow(
-    metric: Smooth, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
+    metric: SmoothMetric, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
 ) -> tuple[Tensor, int]:
     """Carry `vectors` by the midpoint rule; return them and the steps needed, if in bounds."""
-    point, rates, solve = nodes[:, 0], torch.zeros_like(vectors), Tracker(metric, DAMPING)
+    point, rates, solve = (
+        nodes[:, 0],
+        torch.zeros_like(vectors),
+        DampedSolver(metric, DAMPING, True),
+    )
     velocity = (nodes[:, 1] - point) / times[:, 1:2]
     clock = Clock(metric, velocity, n_steps)
     for step in range(-1, MAX_STEPS):  # A trial step gives the first one its rates.
         if not (running := clock.time < 1).any():
             return vectors, step
-        h = clock.step(vectors, rates, metric.leeway(point, velocity))
+        h = clock.step(vectors, rates, metric.time_to_encounter(point, velocity))
         ahead = interpolate(nodes, locate(times, clock.time + h))[:, 0]
         middle, halfway = torch.lerp(point, ahead, 0.5), vectors.addcmul(h, rates, value=0.5)
         lowered = _connection(metric.segments, middle, ahead - point, halfway)
@@ -67,7 +77,7 @@ def _follow(
 
 
 def _roll(
-    metric: Terrain, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
+    metric: PullbackMetric, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
 ) -> tuple[Tensor, int]:
     """Do the same in a rolling plane. The connection is then that of the images alone."""
     marks = torch.linspace(0, 1, n_steps + 1).to(times).expand(len(times), -1)
@@ -105,7 +115,7 @@ def transport(
     last = last * (_norm(metric, starts, first) / _norm(metric, ends, last)).nan_to_num(1.0, 1.0)
     share, rest = _split(metric, starts, vectors, first)
     length, carried = _norm(metric, starts, rest), torch.full_like(vectors, torch.nan)
-    follow: Any = _roll if isinstance(metric, Terrain) else _follow
+    follow: Any = _roll if isinstance(metric, PullbackMetric) else _follow
 
     def mended(rows: Tensor, rests: Tensor) -> Tensor:
         _, rests = _split(metric, ends[rows], rests, last[rows])
