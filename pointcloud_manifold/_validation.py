@@ -109,16 +109,18 @@ def flatten_batches(**named: tuple[Tensor, int]) -> tuple[tuple[int, ...], list[
     if len({tensor.device for tensor in tensors}) > 1:
         found = ", ".join(f"{name} on {tensor.device}" for name, (tensor, _) in named.items())
         raise ValueError(f"expected one device, got {found}")
+    batches = [tuple(tensor.shape[: tensor.ndim - ndim]) for tensor, ndim in named.values()]
     try:
-        batch = np.broadcast_shapes(*(t.shape[: t.ndim - ndim] for t, ndim in named.values()))
+        same = all(batch == batches[0] for batch in batches)
+        batch = batches[0] if same else np.broadcast_shapes(*batches)
     except ValueError:
         found = ", ".join(f"{name} {tuple(tensor.shape)}" for name, (tensor, _) in named.items())
         raise ValueError(f"the batch axes do not broadcast: got shapes {found}") from None
     dtype = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
     flat = []
-    for tensor, ndim in named.values():
-        tail = tensor.shape[tensor.ndim - ndim :]
-        if tensor.shape != (math.prod(batch), *tail):
+    for tensor, own in zip(tensors, batches, strict=True):
+        tail = tensor.shape[len(own) :]
+        if len(own) != 1 or own != batch:
             tensor = tensor.expand((*batch, *tail)).reshape(math.prod(batch), *tail)
         flat.append(tensor.to(dtype))
     return batch, flat

@@ -20,7 +20,11 @@ def _parse(text: str) -> Call:
     return Call(*ast.literal_eval(text))
 
 
-@torch.library.custom_op("pointcloud_manifold::kernel", mutates_args=())
+# The tag keeps the operator out of the CUDA graphs that the compiler records by itself: some
+# kernels read the device, and others keep constants, which must not live in a graph's memory pool.
+@torch.library.custom_op(
+    "pointcloud_manifold::kernel", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
 def _operator(call: str, tensors: list[Tensor]) -> list[Tensor]:
     return _parse(call).run(tensors)
 

@@ -149,6 +149,8 @@ def pull_back(function: Function, n_inputs: int, wanted: Sequence[int]) -> Funct
 def _with_backward(
     function: Function, backward: Function, definition: Function | None, *args: Any
 ) -> Any:
+    if not any(isinstance(x, Tensor) and x.requires_grad for x in args):
+        return function(*args)[0]
     if torch.is_grad_enabled():
         return _HandWritten.apply(function, backward, definition, *args)
     return function(*(x.detach() if isinstance(x, Tensor) else x for x in args))[0]
