@@ -16,7 +16,7 @@ type RandomState = int | np.random.Generator | np.random.RandomState | None
 
 #: Clouds with more coordinates per point than this are taken to be transposed.
 MAX_AMBIENT_DIM = 64
-#: Clouds of up to three points are taken to be transposed from a lower dimension on.
+#: The same limit for clouds of up to three points, whose shape (3, n) is nearly always a mistake.
 _MAX_DIM_OF_FEW_POINTS = 8
 
 

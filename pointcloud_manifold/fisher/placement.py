@@ -91,7 +91,7 @@ def _tilt(dim: int) -> NDArray:
     """
     skew = np.array([[0, -0.37, 0.83], [0.37, 0, -0.52], [-0.83, 0.52, 0]])[:dim, :dim]
     # The matrix exponential, by its series.
-    return sum(np.linalg.matrix_power(skew, k) / math.factorial(k) for k in range(20))
+    return np.sum([np.linalg.matrix_power(skew, k) / math.factorial(k) for k in range(20)], axis=0)
 
 
 def place(cloud: Tensor, frame: Tensor) -> Tensor:

@@ -58,3 +58,12 @@ def test_a_generator_draws_anew_in_each_call_of_a_compiled_function():
 
     compiled = torch.compile(distances.sliced_wasserstein, backend="eager")
     torch.testing.assert_close(values(compiled), values(distances.sliced_wasserstein))
+
+
+@pytest.mark.parametrize("name", ["chamfer", "sliced"])
+def test_nan_passes_through_a_compiled_loss(name):
+    a = A[0].clone()
+    a[4, 1] = torch.nan
+    value = torch.compile(FUNCTIONS[name], backend="aot_eager", fullgraph=True)(a.requires_grad_())
+    assert value.isnan()
+    assert torch.autograd.grad(value, a)[0].isnan().any()

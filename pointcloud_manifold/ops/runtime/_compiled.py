@@ -43,8 +43,8 @@ def _literal(value: Any) -> str:
     """Return source code for `value`. A symbolic number is fixed at its present value."""
     if isinstance(value, tuple):
         return "(" + "".join(f"{_literal(item)}," for item in value) + ")"
-    for symbolic, plain in (torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool):
-        value = plain(value) if isinstance(value, symbolic) else value
+    plain = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    value = plain[type(value)](value) if type(value) in plain else value
     return "..." if value is ... else repr(value)
 
 
