@@ -7,16 +7,21 @@ import pathlib
 import tempfile
 from functools import partial
 
+import laspy
 import numpy as np
 import pandas as pd
+import pye57
 import pypcd4
 import torch
 import trimesh
 from common import median_seconds, timed, warm_allocator
+from vtkmodules.util.numpy_support import vtk_to_numpy
+from vtkmodules.vtkIOLegacy import vtkPolyDataReader, vtkPolyDataWriter
+from vtkmodules.vtkIOXML import vtkXMLPolyDataReader, vtkXMLPolyDataWriter
 
 import pointcloud_manifold as pcm
 
-N_POINTS = 999_999  # Three for each triangle of the STL file.
+N_POINTS = 999_999  # Three for each triangle of the STL and GLB files.
 
 
 def with_pandas(path, **options):
@@ -29,6 +34,16 @@ def with_trimesh(path):
 
 def with_pypcd4(path):
     return pypcd4.PointCloud.from_path(path).numpy(("x", "y", "z")).astype(np.float64)
+
+
+def with_vtk(kind, path):
+    (reader := kind(file_name=path)).Update()
+    return vtk_to_numpy(reader.GetOutput().GetPoints().GetData()).astype(np.float64)
+
+
+def with_pye57(path):
+    scan = pye57.E57(str(path)).read_scan(0, ignore_missing_fields=True)
+    return np.stack([scan[f"cartesian{axis}"] for axis in "XYZ"], 1)
 
 
 def text(header, row):
@@ -45,7 +60,26 @@ def compressed(path):
     pypcd4.PointCloud.from_xyzl_points(labelled).save(path, pypcd4.Encoding.BINARY_COMPRESSED)
 
 
-def stl(path):
+def vtk(kind, path, **options):
+    ours(source := path.with_name("source.vtk"))
+    (reader := vtkPolyDataReader(file_name=source)).Update()
+    kind(file_name=path, input_data=reader.GetOutput(), **options).Write()
+
+
+def las(path):
+    header = laspy.LasHeader()
+    header.scales = np.full(3, 1e-7)
+    scan = laspy.LasData(header)
+    scan.xyz = cloud.astype(np.float64)
+    scan.write(path)
+
+
+def e57(path):
+    with pye57.E57(str(path), "w") as file:
+        file.write_scan_raw({f"cartesian{a}": x for a, x in zip("XYZ", cloud.T, strict=True)})
+
+
+def mesh(path):
     trimesh.Trimesh(cloud, np.arange(N_POINTS).reshape(-1, 3), process=False).export(path)
 
 
@@ -64,7 +98,17 @@ FILES = {
     "text.ply": (text(PLY, XYZ), with_trimesh),
     "a.off": (text(f"OFF\n{N_POINTS} 0 0\n", XYZ), with_trimesh),
     "a.obj": (text("", "v " + XYZ), with_trimesh),
-    "binary.stl": (stl, with_trimesh),
+    "binary.stl": (mesh, with_trimesh),
+    "a.glb": (mesh, lambda path: trimesh.load_mesh(path, process=False).vertices),
+    "text.vtk": (ours, partial(with_vtk, vtkPolyDataReader)),
+    "binary.vtk": (
+        partial(vtk, vtkPolyDataWriter, file_type=2),
+        partial(with_vtk, vtkPolyDataReader),
+    ),
+    "a.vtp": (partial(vtk, vtkXMLPolyDataWriter), partial(with_vtk, vtkXMLPolyDataReader)),
+    "a.las": (las, lambda path: laspy.read(path).xyz),
+    "a.laz": (las, lambda path: laspy.read(path).xyz),
+    "a.e57": (e57, with_pye57),
     "binary.pcd": (ours, with_pypcd4),
     "compressed.pcd": (compressed, with_pypcd4),
     "a.npy": (lambda path: np.save(path, cloud.astype(np.float64)), np.load),

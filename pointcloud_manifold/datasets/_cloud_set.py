@@ -1,19 +1,18 @@
 """What every loader returns."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from pointcloud_manifold._validation import check_cloud_shape
-
-_PER_CLOUD = ("points", "labels", "split", "parts", "files")
+#: The attributes that have one row for each cloud.
+PER_CLOUD = ("points", "labels", "split", "parts", "files", "triangles", "names")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CloudSet:
-    """Clouds of one size, and what is known of them; what is not known is None.
+    """Clouds, and what is known of them. What is not known is None.
 
     Indexing gives a smaller set: by the name of a split, or by anything that picks rows.
     Where an array is expected, a set stands for its `points`.
@@ -21,6 +20,7 @@ class CloudSet:
     Attributes
     ----------
     points : ndarray of shape (N, n, D)
+        If the clouds differ in size, an array of N objects, each an array of shape (n_i, D).
     labels : ndarray of int64, shape (N,)
     class_names : tuple of str
         The name of each label.
@@ -32,6 +32,10 @@ class CloudSet:
         A label for each point.
     files : ndarray of str, shape (N,)
         The file that each cloud came from.
+    triangles : ndarray of N objects, each an array of int64 and of shape (m_i, 3)
+        The faces of meshes that were kept whole. A shape without faces has m_i = 0.
+    names : ndarray of str, shape (N,)
+        The name of each specimen of a table.
 
     Examples
     --------
@@ -49,22 +53,28 @@ class CloudSet:
     split: np.ndarray | None = None
     parts: np.ndarray | None = None
     files: np.ndarray | None = None
+    triangles: np.ndarray | None = None
+    names: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        for name in _PER_CLOUD:
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, np.asarray(getattr(self, name)))
-        shape = np.shape(self.points)
-        if len(shape) != 3:
-            raise ValueError(f"points must have shape (N, n_points, D), got {shape}")
-        if self.points.dtype.kind not in "fiub":
-            raise ValueError(f"points must be real numbers, got {self.points.dtype}")
-        for name in _PER_CLOUD[1:]:
+        for name in PER_CLOUD:
+            if (value := getattr(self, name)) is not None:
+                is_ragged = name == "triangles" or (name == "points" and _differ_in_size(value))
+                array = np.fromiter(map(np.asarray, value), object) if is_ragged else value
+                object.__setattr__(self, name, np.asarray(array))
+        shape = self.points.shape
+        is_ragged = len(shape) == 1 and self.points.dtype == object
+        for clouds in [cloud[None] for cloud in self.points] if is_ragged else [self.points]:
+            if clouds.ndim != 3:
+                raise ValueError(f"points must have shape (N, n_points, D), got {clouds.shape}")
+            if clouds.dtype.kind not in "fiub":
+                raise ValueError(f"points must be real numbers, got {clouds.dtype}")
+            if self.up_axis is not None and self.up_axis not in range(dim := clouds.shape[2]):
+                raise ValueError(f"up_axis must be None or 0 to {dim - 1}, got {self.up_axis!r}")
+        for name in PER_CLOUD[1:]:
             value, expected = getattr(self, name), shape[: 2 if name == "parts" else 1]
             if value is not None and np.shape(value) != expected:
                 raise ValueError(f"{name} must have shape {expected}, got {np.shape(value)}")
-        if self.up_axis is not None and self.up_axis not in range(shape[2]):
-            raise ValueError(f"up_axis must be None or 0 to {shape[2] - 1}, got {self.up_axis!r}")
         if self.labels is not None and self.class_names is not None:
             unnamed = np.setdiff1d(self.labels, range(len(self.class_names)))
             if len(unnamed):
@@ -74,7 +84,7 @@ class CloudSet:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of `points`. By it, scikit-learn knows to split a set as it does an array."""
+        """The shape of `points`. It makes scikit-learn split a set as it does an array."""
         return self.points.shape
 
     def __len__(self) -> int:
@@ -88,7 +98,7 @@ class CloudSet:
             check_split(index, [] if self.split is None else self.split.tolist())
             index = self.split == index
         rows = np.atleast_1d(np.arange(len(self))[index])
-        known = {name: getattr(self, name) for name in _PER_CLOUD}
+        known = {name: getattr(self, name) for name in PER_CLOUD}
         return dataclasses.replace(self, **{k: v[rows] for k, v in known.items() if v is not None})
 
     def __repr__(self) -> str:
@@ -96,48 +106,12 @@ class CloudSet:
         return f"CloudSet({self.points.dtype} {self.points.shape}, with {', '.join(known)})"
 
 
+def _differ_in_size(clouds: Any) -> bool:
+    return isinstance(clouds, list | tuple) and len({np.shape(cloud) for cloud in clouds}) > 1
+
+
 def check_split(split: str | None, found: Iterable[str]) -> None:
     """Refuse a split that is neither None nor among those found."""
     names = sorted(set(found))
     if split is not None and split not in names:
         raise ValueError(f"split must be one of those in the data, {names}, got {split!r}")
-
-
-def concatenate(sets: Sequence[tuple[Any, CloudSet]]) -> CloudSet:
-    """Join sets that agree on all but their rows; each comes with the path of its file."""
-    first_path, first = sets[0]
-    for path, other in sets[1:]:
-        if other.points.shape[1:] != first.points.shape[1:]:
-            raise ValueError(
-                f"{path}: its clouds have shape {other.points.shape[1:]}, "
-                f"expected {first.points.shape[1:]} as in {first_path}"
-            )
-        differing = [n for n in _PER_CLOUD if (vars(first)[n] is None) != (vars(other)[n] is None)]
-        differing += [n for n in ("class_names", "up_axis") if vars(first)[n] != vars(other)[n]]
-        if differing:
-            raise ValueError(f"{path}: it differs from {first_path} in {', '.join(differing)}")
-    if len(sets) == 1:
-        return first
-    known = [name for name in _PER_CLOUD if getattr(first, name) is not None]
-    joined = {name: np.concatenate([getattr(s, name) for _, s in sets]) for name in known}
-    return dataclasses.replace(first, **joined)
-
-
-def stored_points(array: np.ndarray, name: str) -> np.ndarray:
-    """Return stored clouds in float32, or in float64 if float32 would round them."""
-    if array.ndim != 3 or array.dtype.kind not in "fiu":
-        raise ValueError(
-            f"{name!r} must be numbers of shape (N, n_points, D), got {array.dtype} {array.shape}"
-        )
-    check_cloud_shape(array.shape, repr(name))
-    points = array.astype(np.float32 if np.can_cast(array.dtype, "f4") else np.float64, copy=False)
-    if not (finite := np.isfinite(points).all((1, 2))).all():
-        raise ValueError(f"cloud {finite.argmin()} of {name!r} holds NaN or infinity")
-    return points
-
-
-def stored_labels(array: np.ndarray, name: str) -> np.ndarray:
-    """Return stored whole numbers as int64."""
-    if array.dtype.kind not in "biuf" or not (np.isfinite(array) & (array == array.round())).all():
-        raise ValueError(f"{name!r} must be whole numbers, got {array.ravel()[:3].tolist()}, ...")
-    return array.astype(np.int64)

@@ -12,12 +12,10 @@ from pointcloud_manifold._validation import (
     as_tensor,
     check_flag,
 )
-from pointcloud_manifold.datasets._formats._polygons import check_corners
-from pointcloud_manifold.datasets._limits import check_n_points
+from pointcloud_manifold.datasets._resample import check_n_points
+from pointcloud_manifold.datasets.io._polygons import check_corners
 from pointcloud_manifold.ops.neighbors.sampling import CANDIDATES_PER_POINT, eliminate_samples
-
-#: Samples that are drawn at a time.
-_SAMPLES_AT_ONCE = 2**21
+from pointcloud_manifold.ops.runtime.chunks import chunks
 
 
 def sample_mesh(
@@ -63,24 +61,27 @@ def sample_mesh(
     points = as_tensor(vertices, "vertices").detach().cpu().double().numpy()
     if points.ndim != 2 or points.shape[1] not in (2, 3):
         raise ValueError(f"vertices must have shape (n, 3) or (n, 2), got {points.shape}")
-    rows = as_real(triangles, "triangles").detach().cpu().numpy()
-    if rows.ndim != 2 or rows.shape[1] != 3 or not len(rows) or (rows != rows.round()).any():
-        raise ValueError(f"triangles must be integers of shape (m, 3), got shape {rows.shape}")
-    check_corners([rows], len(points))
-
-    # Near the origin and at unit size, areas neither lose digits nor leave the range of floats.
-    dim, faces = points.shape[1], rows.astype(np.int64)
+    dim, faces = points.shape[1], as_triangles(triangles, len(points))
+    # Near the origin, the areas of a mesh in map coordinates lose no digits.
     origin = points[faces[0, 0]]
     size = np.abs(points - origin).max(1)[faces].max() or 1.0
     unit = np.pad((points - origin) / size, [(0, 0), (0, 3 - dim)])
     mesh = trimesh.Trimesh(unit, faces, process=False)
     if not mesh.area > 0:
         raise ValueError(f"the mesh has no area: all its {len(faces):,} triangles are degenerate")
-    count = n_points * (CANDIDATES_PER_POINT if even else 1)
-    samples = np.empty((count, 3))
-    for start in range(0, count, _SAMPLES_AT_ONCE):
-        part = samples[start : start + _SAMPLES_AT_ONCE]
-        part[:] = trimesh.sample.sample_surface(mesh, len(part), seed=int(rng.integers(2**63)))[0]
+    samples = np.empty((n_points * (CANDIDATES_PER_POINT if even else 1), 3))
+    for chunk in chunks(len(samples), 3):
+        count, seed = len(samples[chunk]), int(rng.integers(2**63))
+        samples[chunk] = trimesh.sample.sample_surface(mesh, count, seed=seed)[0]
     if even:
         samples = samples[eliminate_samples(samples, n_points)]
     return samples[:, :dim] * size + origin
+
+
+def as_triangles(triangles: Any, n_vertices: int) -> np.ndarray:
+    """Return `triangles` as int64 of shape ``(m, 3)``, if each corner is one of the vertices."""
+    rows = as_real(triangles, "triangles").detach().cpu().numpy()
+    if rows.ndim != 2 or rows.shape[1] != 3 or not len(rows) or (rows != rows.round()).any():
+        raise ValueError(f"triangles must be integers of shape (m, 3), got shape {rows.shape}")
+    check_corners([faces := rows.astype(np.int64)], n_vertices)
+    return faces

@@ -9,12 +9,10 @@ from scipy.spatial.distance import pdist
 
 from pointcloud_manifold._validation import as_cloud, check_choice
 from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
+from pointcloud_manifold.ops.runtime.chunks import chunks
 
 METHODS = ("sphere", "diameter")
-_VALUES_AT_ONCE = 2**15
-#: Differences of larger numbers may overflow.
-_HUGE = np.float64(2.0**1022)
-#: Among so few points, all pairs are measured.
+#: Up to this many candidates for the ends of a diameter, all their pairs are measured.
 _FEW_ENDS = 1024
 
 
@@ -49,20 +47,17 @@ def normalize(clouds: Any, method: str = "sphere") -> np.ndarray:
     method, array = check_choice(method, "method", METHODS), as_array(clouds)
     result = np.empty(array.shape, array.dtype)
     flat, out = (x.reshape(-1, *array.shape[-2:]) for x in (array, result))
-    step = max(1, _VALUES_AT_ONCE // math.prod(array.shape[-2:]))
-    for start in range(0, len(flat), step):
-        some = flat[start : start + step]
-        some = some / np.where(np.abs(some).max((1, 2), keepdims=True) > _HUGE, 2.0, 1.0)
-        some -= some[:, :1].copy()
-        if not (extents := np.abs(some).max((1, 2), keepdims=True)).all():
-            where = [int(i) for i in np.unravel_index(start + extents.argmin(), array.shape[:-2])]
+    for chunk in chunks(len(flat), 8 * math.prod(array.shape[-2:]), in_cache=True):
+        # Subtracting a point first makes a cloud of repeats exactly zero, which the mean would not.
+        some = np.subtract(flat[chunk], flat[chunk, :1], dtype=np.float64)
+        some -= some.mean(1, keepdims=True)
+        sizes = _radii(some).max(1) if method == "sphere" else np.array([*map(diameter, some)])
+        if not sizes.all():
+            where = [*map(int, np.unravel_index(chunk.start + sizes.argmin(), array.shape[:-2]))]
             raise ValueError(
                 f"clouds{where or ''} has no size: expected at least two distinct points"
             )
-        some /= extents  # Squares can then neither overflow nor vanish.
-        some -= some.mean(1, keepdims=True)
-        sizes = _radii(some).max(1) if method == "sphere" else np.array([*map(diameter, some)])
-        np.divide(some, sizes[:, None, None], out=out[start : start + step])
+        np.divide(some, sizes[:, None, None], out=out[chunk])
     return result
 
 

@@ -50,14 +50,13 @@ def add_noise(
     level = check_not_negative(level, "level")
     kind, rng = check_choice(kind, "kind", ("radial", "gaussian")), as_generator(random_state)
     result = as_array(clouds).copy()
-    with np.errstate(over="ignore", invalid="ignore"):
-        for cloud in result.reshape(-1, *result.shape[-2:]):
-            noise = rng.standard_normal(cloud.shape)
-            if kind == "radial":
-                lengths = rng.normal(0, math.hypot(*np.ptp(cloud, axis=0)), len(cloud))
-                noise *= (lengths / np.linalg.norm(noise, axis=1))[:, None]
-            cloud += level * noise
-    return _finite(result)
+    for cloud in result.reshape(-1, *result.shape[-2:]):
+        noise = rng.standard_normal(cloud.shape)
+        if kind == "radial":
+            lengths = rng.normal(0, math.hypot(*np.ptp(cloud, axis=0)), len(cloud))
+            noise *= (lengths / np.linalg.norm(noise, axis=1))[:, None]
+        cloud += level * noise
+    return result
 
 
 def thin(clouds: Any, n_points: int, random_state: RandomState = None) -> np.ndarray:
@@ -128,10 +127,4 @@ def augment(clouds: Any, *, random_state: RandomState = None, **options: Any) ->
     if isinstance(clouds, CloudSet) and clouds.up_axis is not None:
         options.setdefault("up_axis", clouds.up_axis)
     generator = torch.Generator().manual_seed(int(as_generator(random_state).integers(2**63)))
-    return _finite(nn.Augmentation(**options)(torch.tensor(as_array(clouds)), generator).numpy())
-
-
-def _finite(result: np.ndarray) -> np.ndarray:
-    if not np.isfinite(result).all():
-        raise ValueError(f"clouds overflow {result.dtype} when moved: expected smaller numbers")
-    return result
+    return nn.Augmentation(**options)(torch.tensor(as_array(clouds)), generator).numpy()

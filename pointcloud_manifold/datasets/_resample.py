@@ -1,5 +1,6 @@
 """Bring clouds to a common number of points."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,15 @@ import pandas as pd
 import torch
 from scipy.spatial import KDTree
 
-from pointcloud_manifold._validation import RandomState, as_cloud, as_generator, check_flag
-from pointcloud_manifold.datasets._limits import check_n_points, check_result
+from pointcloud_manifold._limits import MAX_POINTS, check_size
+from pointcloud_manifold._validation import (
+    RandomState,
+    as_cloud,
+    as_generator,
+    check_count,
+    check_flag,
+)
+from pointcloud_manifold.datasets._cloud_set import CloudSet
 from pointcloud_manifold.datasets._strays import find_strays
 from pointcloud_manifold.ops.neighbors.midpoints import midpoints
 from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
@@ -129,8 +137,13 @@ def resample_curve(curves: Any, n_points: int, *, closed: bool = True) -> np.nda
     return _each(one, curves, "curves", n_points)
 
 
+def check_n_points(n_points: int, minimum: int = 1) -> int:
+    """Return `n_points` as an int, if one cloud may have that many."""
+    return check_count(n_points, "n_points", minimum, MAX_POINTS)
+
+
 def distinct(cloud: np.ndarray) -> np.ndarray:
-    """Return the first of each point's repeats, in their order."""
+    """Return the points without their repeats, in their order."""
     return cloud[~pd.DataFrame(cloud).duplicated().to_numpy()]
 
 
@@ -138,18 +151,21 @@ def _each(
     function: Callable[[np.ndarray, str], np.ndarray], value: Any, name: str, n_points: int
 ) -> np.ndarray:
     """Apply `function` to each cloud of an array or of a ragged list, and stack the results."""
+    value = value.points if isinstance(value, CloudSet) else value
     if _is_list(value) and len(shape := _leading_shape(value)) > 2:
-        check_result((*shape[:-2], n_points, shape[-1]))
+        check_size(math.prod(shape[:-2]) * n_points * shape[-1], "coordinates in the result")
         parts = [_each(function, x, f"{name}[{i}]", n_points) for i, x in enumerate(value)]
         for index, part in enumerate(parts):
             if part.shape != parts[0].shape:
                 raise ValueError(
                     f"{name}[{index}] has shape {tuple(np.shape(value[index]))}: expected that of "
-                    f"{name}[0], {tuple(np.shape(value[0]))}, but for the number of points"
+                    f"{name}[0], {tuple(np.shape(value[0]))}, except for the number of points"
                 )
         return np.stack(parts)
     array = as_cloud(value, name).detach().cpu().double().numpy()
-    result = np.empty(check_result((*array.shape[:-2], n_points, array.shape[-1])))
+    shape = (*array.shape[:-2], n_points, array.shape[-1])
+    check_size(math.prod(shape), "coordinates in the result")
+    result = np.empty(shape)
     for where in np.ndindex(array.shape[:-2]):
         result[where] = function(array[where], f"{name}{list(where) or ''}")
     return result
@@ -190,7 +206,7 @@ def _fill(points: np.ndarray, n_points: int, rng: np.random.Generator, name: str
         gaps = np.linalg.norm(middles - points[rows], axis=1)
         if not gaps.any():
             raise ValueError(
-                f"{name} has room for only {len(points)} distinct point(s), not {n_points}: "
+                f"{name} can be filled to only {len(points)} distinct point(s), not {n_points}: "
                 "expected at least two points that lie apart"
             )
         least = _SHRINKAGE * gaps.max()

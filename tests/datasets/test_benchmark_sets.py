@@ -97,6 +97,12 @@ def test_pointnets_shards(tmp_path, save):
     assert (set(data.split), data.parts) == ({"test"}, None)
 
 
+def test_pointnets_part_labels(tmp_path):
+    parts = np.arange(60, dtype=np.uint8).reshape(12, 5) % 50
+    shard(tmp_path / "ply_data_train0.h5", data=CLOUDS, label=np.zeros((12, 1)), pid=parts)
+    np.testing.assert_array_equal(load_hdf5(tmp_path).parts, parts)
+
+
 @pytest.mark.parametrize("fault", ["cut short", "promises 1,000 chunks", "links are not followed"])
 def test_bad_shards(fault, tmp_path):
     path = shard(tmp_path / "train0.h5", label=np.zeros(12))
@@ -150,6 +156,11 @@ def test_shapenets_parts_stay_with_their_points(shapenet):
     np.testing.assert_array_equal(data.parts, (data.points[..., 0] > 0) + np.array([[47], [4]]))
     test = load_shapenet_part(shapenet, "test", n_points=40, random_state=0)
     np.testing.assert_array_equal(test.points, data["test"].points)
+
+
+def test_shapenet_with_only_some_lists(shapenet):
+    (shapenet / "train_test_split/shuffled_train_file_list.json").unlink()
+    assert load_shapenet_part(shapenet, n_points=8).split.tolist() == ["test"]
 
 
 def test_bad_shapenets(shapenet, save):

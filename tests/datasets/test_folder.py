@@ -3,7 +3,7 @@ import pytest
 import trimesh
 from scipy.spatial import KDTree
 
-from pointcloud_manifold.datasets import load_folder, load_modelnet, write_cloud
+from pointcloud_manifold.datasets import load_folder, load_modelnet, resample, write_cloud
 from tests.reference import even_sphere
 
 BOX = trimesh.exchange.off.export_off(trimesh.creation.box([2, 2, 2]))
@@ -41,6 +41,19 @@ def test_without_normalizing_points_stay_where_they_are(folder):
     np.testing.assert_allclose(np.abs(box).max(1), 1)
     assert sorted(same.tolist()) == sorted((MAP + 0.1 * even_sphere(64)).tolist())
     assert KDTree(MAP + 0.1 * even_sphere(3000)).query(large)[0].max() == 0
+
+
+def test_shapes_are_kept_whole(folder):
+    data = load_folder(folder, None)
+    assert [len(cloud) for cloud in data.points] == [8, 64, 40, 3000]
+    assert [faces.shape for faces in data.triangles] == [(12, 3), (0, 3), (0, 3), (0, 3)]
+    assert trimesh.Trimesh(data.points[0], data.triangles[0]).volume == pytest.approx(8)
+    np.testing.assert_array_equal(data["train"].points[1], MAP + 0.1 * even_sphere(40))
+    assert data["train"].files.tolist()[1] == "round/train/s2.csv"
+    assert resample(data[1:], 16, 0).shape == (3, 16, 3)
+    scaled = load_folder(folder, None, normalize="sphere", pattern="*.csv")
+    assert (scaled.points.shape, scaled.triangles) == ((1, 40, 3), None)
+    assert np.linalg.norm(scaled.points, axis=2).max() == pytest.approx(1)
 
 
 def test_a_split_is_part_of_the_whole(folder):
@@ -82,7 +95,9 @@ def test_a_scan_of_mostly_repeats_keeps_its_own_points(tmp_path):
         ({"a.xyz": ROWS, "b.xyz": ROWS + "1"}, {}, "b.xyz: line 4"),
         ({"a.xyz": ROWS, "b.xyz": "1 2\n3 4\n"}, {}, "b.xyz: it has 2 coordinates"),
         ({"a.xyz": "1 2 3\n" * 2}, {}, "a.xyz: expected at least two distinct"),
-        ({"a.xyz": ROWS, "b.laz": ""}, {}, "b.laz is in a format that is not read"),
+        ({"a.xyz": ROWS, "b.ptx": ""}, {}, "b.ptx is in a format that is not read"),
+        ({"cat/a.xyz": ROWS, "dog/b.unheard": ROWS}, {}, "dog/b.unheard is in a format"),
+        ({"a.xyz": ROWS, "b.mrk.json": "{}"}, {}, "b.mrk.json is in a format"),
         ({"a.xyzi": ROWS, "b.vtu": ""}, {}, "b.vtu is in a format"),
         ({"a.xyz": ROWS, "b.xyzi": "1 2 3 4\n"}, {}, "b.xyzi: expected at least two"),
         ({"a.xyz": ROWS, "b.ply.gz": ""}, {}, "b.ply.gz is in a format"),
@@ -91,7 +106,7 @@ def test_a_scan_of_mostly_repeats_keeps_its_own_points(tmp_path):
         ({"a.xyz": ROWS}, {"split": "test"}, "split must be"),
         ({"a.xyz": ROWS}, {"normalize": True}, "normalize must be"),
         ({"a.xyz": ROWS}, {"up_axis": "z"}, "up_axis must be"),
-        ({f"{i}.xyz": ROWS for i in range(150)}, {"n_points": 10**7}, "more than the limit"),
+        ({f"{i}.xyz": ROWS for i in range(150)}, {"n_points": 10**7}, "but the limit is"),
     ],
 )
 def test_bad_folders(files, options, message, tmp_path, save):

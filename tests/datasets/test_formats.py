@@ -10,8 +10,7 @@ import pytest
 import torch
 import trimesh
 
-from pointcloud_manifold.datasets import _limits, read_cloud, read_mesh, write_cloud
-from pointcloud_manifold.datasets._formats import _checks, _ply
+from pointcloud_manifold.datasets import read_cloud, read_mesh, write_cloud, write_mesh
 
 # A triangle beside a square, and one vertex that neither uses: an area of 6 + 16.
 VERTICES = np.array([[7, 0, 1], [0, 0, 1], [4, 0, 1], [4, 4, 1], [0, 4, 1], [9, 9, 9]]) + 0.25
@@ -81,6 +80,8 @@ MESHES = {
     "windows.ply": ply("").replace(b"\n", b"\r\n"),
     "little.ply": ply("<"),
     "big.ply": ply(">"),
+    "last line end.ply": ply("<") + b"\n",
+    "blank lines.ply": ply("").replace(b"0.5\n", b"0.5\n\n"),
     "plain.off": f"OFF\n6 2 0\n{ROWS}{FACE_ROWS}".encode(),
     "fused.off": f"OFF6 2 0\n{ROWS}{FACE_ROWS}".encode(),
     "colours.off": "# a\nCOFF\n\n6 2 0\n" + (ROWS + FACE_ROWS).replace("\n", " 0 0 9 1 # b\n"),
@@ -90,6 +91,7 @@ MESHES = {
 }
 CLOUDS = {
     **{f"{encoding}.pcd": pcd(encoding) for encoding in ("ascii", "binary", "binary_compressed")},
+    "lower case.pcd": pcd("binary").replace(b"U F F F U", b"u f f f u"),
     "padded.pcd": pcd("binary_compressed") + bytes(500),
     "plain.npy": npy(np.asfortranarray(VERTICES.astype(">f4"))),
     "batch.npy": npy(VERTICES[None]),
@@ -153,6 +155,41 @@ def test_a_depth_cameras_empty_pixels_are_dropped(encoding, save):
     np.testing.assert_array_equal(read_cloud(save("frame.pcd", pcd(encoding, frame))), VERTICES)
 
 
+@pytest.mark.parametrize("binary", [False, True])
+@pytest.mark.parametrize("rows", [[[1, 2, 4, 3, -1, 2, 0, 3, -1]], [[1, 2, 4, 3], [2, 0, 3]]])
+def test_triangle_strips(rows, binary, save):
+    header = (
+        f"ply\nformat {'binary_little_endian' if binary else 'ascii'} 1.0\nelement vertex 6\n"
+        "property double x\nproperty double y\nproperty double z\n"
+        f"element tristrips {len(rows)}\nproperty list int int vertex_indices\nend_header\n"
+    )
+    lists = [[len(row), *row] for row in rows]
+    body = (ROWS + "\n".join(" ".join(map(str, row)) for row in lists)).encode()
+    if binary:
+        body = VERTICES.tobytes() + np.concatenate(lists).astype("<i4").tobytes()
+    mesh = trimesh.Trimesh(*read_mesh(save("strips.ply", header.encode() + body)), process=False)
+    assert (mesh.area, mesh.face_normals.tolist()) == (22, [[0, 0, 1]] * 3)
+
+
+def test_binary_faces_whose_mean_size_is_that_of_the_first(save):
+    header = (
+        b"ply\nformat binary_little_endian 1.0\nelement vertex 6\nproperty double x\n"
+        b"property double y\nproperty double z\nelement face 3\n"
+        b"property list int int vertex_index\nend_header\n"
+    )
+    faces = np.array([4, 1, 2, 3, 4, 3, 2, 0, 3, 5, 1, 2, 0, 3, 4], "<i4")
+    assert area(*read_mesh(save("a.ply", header + VERTICES.tobytes() + faces.tobytes()))) == 44
+
+
+def test_a_glb_scene_places_its_parts(save, refused):
+    scene = trimesh.Scene(BOX)
+    scene.add_geometry(BOX, transform=trimesh.transformations.translation_matrix([5e6 + 0.1, 0, 0]))
+    vertices, triangles = read_mesh(save("a.glb", content := scene.export(file_type="glb")))
+    assert area(vertices, triangles) == pytest.approx(2 * BOX.area)
+    assert vertices[:, 0].mean() == pytest.approx(2500000.05, abs=1e-6)
+    refused(save("a.glb", content[:-40]), "cut short")
+
+
 def test_faces_on_empty_pixels_go_with_them(save):
     path = save("frame.off", f"OFF\n7 2 0\nnan nan nan\n{ROWS}3 0 1 2\n3 3 1 4\n")
     assert read_mesh(path)[1].tolist() == [[2, 0, 3]]
@@ -170,37 +207,39 @@ def test_arrays_keep_their_columns_unless_some_are_chosen(save):
 
 MANY = 10**9
 FAULTY = [
-    ("ply", ply("<", MANY), "promises 1,000,000,000 rows of 'vertex'"),
-    ("ply", ply("", MANY), "line 23.*expected 4 fields"),
+    ("ply", ply("<", MANY), "cut short"),
+    ("ply", ply("", MANY), "promises 1,000,000,003 rows"),
     ("ply", ply("<") * 2, "more bytes follow"),
-    ("ply", ply("") * 2, "expected the file to end"),
-    ("ply", ply("").replace(b"bool", b"quaternion"), "line 7, 'property quaternion"),
+    ("ply", ply("") * 2, "promises 9 rows but the file holds 33"),
+    ("ply", ply("").replace(b"bool", b"quaternion"), "quaternion"),
     ("ply", ply("").replace(b"3 2 0 3", b"3 2 0 6"), "uses vertex 6, expected 0 to 5"),
-    ("ply", ROWS, "expected 'ply'"),
-    ("off", f"OFF\n{MANY} 0 0\n{ROWS}", "promises 1,000,000,000 points but the file holds 6"),
-    ("off", f"OFF\n6 {MANY} 0\n{ROWS}{FACE_ROWS}", "promises 1,000,000,000 faces"),
-    ("off", f"OFF\n5 0 0\n{ROWS}", "line 8.*expected the file to end"),
-    ("off", f"OFF\n5 2 0\n{ROWS}{FACE_ROWS}", "line 8.*expected a face"),
+    ("ply", ROWS, "expected a PLY header"),
+    ("ply", ply("")[:-9], "cut short"),
+    ("ply", ply("<").replace(b"double z", b"uint packed_position"), "compressed Gaussian splat"),
+    ("ply", ply("<").replace(b"float y", b"float v"), r"for x, y and z, got .*'v'\]$"),
+    ("off", f"OFF\n{MANY} 0 0\n{ROWS}", "promises 1,000,000,000 rows .* holds 6"),
+    ("off", f"OFF\n6 {MANY} 0\n{ROWS}{FACE_ROWS}", "promises 1,000,000,006 rows"),
+    ("off", f"OFF\n5 0 0\n{ROWS}", "promises 5 rows .* holds 6"),
+    ("off", f"OFF\n5 2 0\n{ROWS}{FACE_ROWS}", "promises 7 rows .* holds 8"),
     ("off", f"4OFF\n6 0 0\n{ROWS}", "expected OFF"),
-    ("obj", "v 1 2 3\nv 1 2", "line 2, 'v 1 2'.*three numbers"),
-    ("obj", "v 1,5 2,5 3,5\n", "decimal mark"),
+    ("obj", "v 1 2 3\nv 1 2", "rows of 3 numbers.*row 2"),
+    ("obj", "v 1,5 2,5 3,5\n", "'1,5'"),
     ("obj", "v 1 2 3\nf 1 2 3\n", "uses vertex 2"),
     ("obj", "v 1 2 3\nf 0 1 1\n", "counted from 1"),
-    ("obj", "v 1.00 2.00 3.50\n" * 5 + "v 1.00 2.00 3.", "cut short"),
     ("obj", "# nothing\n", "holds no points"),
-    ("stl", STL[:80] + struct.pack("<I", MANY) + STL[84:], "promises 1,000,000,000 triangles"),
-    ("stl", STL * 2, "does not fit the 12 triangles"),
+    ("stl", STL[:80] + struct.pack("<I", MANY) + STL[84:], "promises 50,000,000,000 bytes"),
+    ("stl", STL * 2, "promises 600 bytes"),
     ("stl", TEXT_STL + TEXT_STL[:300], "cut short"),
-    ("stl", TEXT_STL.replace(".", ","), "decimal mark"),
+    ("stl", TEXT_STL.replace(".", ","), "no STL file"),
     ("pcd", pcd("ascii", count=MANY), "promises 1,000,000,000 points"),
-    ("pcd", pcd("binary", count=MANY), "promises 1,000,000,000 points"),
+    ("pcd", pcd("binary", count=MANY), "promises 22,000,000,000 bytes"),
     ("pcd", pcd("binary_compressed", count=MANY), "promises 22,000,000,000 bytes"),
-    ("pcd", pcd("ascii", count=5), "expected the file to end"),
-    ("pcd", pcd("binary", count=5), "more bytes follow"),
-    ("pcd", pcd("binary_compressed", count=5), "132 are packed"),
-    ("pcd", pcd("binary").replace(b"POINTS 6", b"POINTS 5"), "WIDTH x HEIGHT is 6"),
+    ("pcd", pcd("ascii", count=5), "promises 5 points"),
+    ("pcd", pcd("binary", count=5), "promises 110 bytes"),
+    ("pcd", pcd("binary_compressed", count=5), "promises 110 bytes"),
+    ("pcd", pcd("binary").replace(b"POINTS 6", b"POINTS 5"), "promises 5 POINTS"),
     ("pcd", pcd("binary", np.array([[1, 2, 3], [1, np.nan, 3]])), "point 1, counted from 0"),
-    ("npy", npy(VERTICES).replace(b"(6, 3), }" + b" " * 8, b"(999999999, 3), }"), "promises"),
+    ("npy", npy(VERTICES).replace(b"(6, 3), }" + b" " * 8, b"(99999, 3), }    "), "cut short"),
     ("npy", npy(VERTICES) * 2, "expected one array"),
     ("npy", npy(np.array([VERTICES, None], object)), "never unpickled"),
     ("npy", npy(np.ones((3, 50))), "transposed"),
@@ -228,16 +267,10 @@ def test_faulty_files_are_refused_in_little_memory(suffix, content, cause, save,
 def test_a_file_cut_anywhere_is_whole_or_refused(name, save):
     content, whole = (MESHES | CLOUDS)[name], 0
     for length in range(len(content), -1, -3):
-        with contextlib.suppress(_checks.FileError):
+        with contextlib.suppress(ValueError):
             np.testing.assert_array_equal(read_cloud(save(name, content[:length])), VERTICES)
             whole += 1
     assert 1 <= whole <= 3
-
-
-def test_the_size_limit(save, refused, monkeypatch):
-    monkeypatch.setattr(_limits, "MAX_BYTES", 1000)
-    refused(save("a.xyz", ROWS * 20), "the file takes")
-    refused(save("a.npz", npz(points=np.zeros((99, 3)))), "the array takes")
 
 
 def test_a_cloud_is_no_mesh(save, refused):
@@ -245,7 +278,22 @@ def test_a_cloud_is_no_mesh(save, refused):
 
 
 @pytest.mark.parametrize(
-    "suffix", ["ply", "pcd", "off", "obj", "npy", "npz", "xyz", "pts", "txt", "csv", "tsv", "asc"]
+    "suffix",
+    [
+        "ply",
+        "pcd",
+        "off",
+        "obj",
+        "npy",
+        "npz",
+        "xyz",
+        "pts",
+        "txt",
+        "csv",
+        "tsv",
+        "asc",
+        "particles",
+    ],
 )
 def test_round_trips_are_exact(suffix, tmp_path):
     rng = np.random.default_rng(0)
@@ -265,15 +313,29 @@ def test_trimesh_reads_what_is_written(suffix, tmp_path):
     np.testing.assert_array_equal(trimesh.load(path).vertices, VERTICES + 5e6 + 0.1)
 
 
-def test_a_failed_write_leaves_the_old_file(save, tmp_path, monkeypatch):
-    def fill_the_disk(file, points):
-        file.write(b"ply")
-        raise OSError("no space left")
+@pytest.mark.parametrize("shift", [0, 5e6 + 0.1])
+@pytest.mark.parametrize("suffix", ["ply", "off", "obj", "stl", "vtk"])
+def test_written_meshes_are_exact(suffix, shift, tmp_path):
+    write_mesh(path := tmp_path / f"a.{suffix}", BOX.vertices + shift, BOX.faces)
+    if suffix == "vtk":
+        pytest.importorskip("vtkmodules")
+    else:
+        assert trimesh.load(path).volume == pytest.approx(6, rel=1e-2)
+    vertices, triangles = read_mesh(path)
+    np.testing.assert_array_equal(vertices[triangles], BOX.triangles + shift)
+    if suffix != "stl":
+        np.testing.assert_array_equal(triangles, BOX.faces)
 
-    path = save("a.ply", "old")
-    monkeypatch.setattr(_ply, "write", fill_the_disk)
-    with pytest.raises(OSError, match="no space"):
-        write_cloud(path, VERTICES)
+
+def test_a_failed_write_leaves_the_old_file(save, tmp_path):
+    resource = pytest.importorskip("resource")
+    path, limits = save("a.ply", "old"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            write_cloud(path, VERTICES)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (os.listdir(tmp_path), path.read_text()) == (["a.ply"], "old")
 
 
@@ -287,9 +349,9 @@ def test_writing_keeps_links_and_permissions(save, tmp_path):
 @pytest.mark.parametrize(
     ("name", "cloud", "message"),
     [
-        ("a.stl", VERTICES, "need triangles"),
-        ("a.obj", VERTICES[:, :2], "got 2"),
-        ("a.xyz", np.ones((9, 4)), "got 4"),
+        ("a.stl", VERTICES, "suffix must be one of"),
+        ("a.obj", VERTICES[:, :2], r"got \(6, 2\)"),
+        ("a.xyz", np.ones((9, 4)), r"got \(9, 4\)"),
         ("a.ply", VERTICES[None], r"shape \(n_points, D\)"),
         ("a.ply", VERTICES * np.nan, "finite"),
     ],

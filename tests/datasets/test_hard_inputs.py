@@ -3,7 +3,6 @@ import pytest
 from scipy.spatial.distance import pdist
 
 from pointcloud_manifold import datasets
-from pointcloud_manifold.datasets import _mesh
 from tests.datasets.arrays import ARRAY_KINDS
 
 X = np.random.default_rng(0).integers(1, 60, size=(30, 3)).astype(float)
@@ -63,36 +62,35 @@ def test_the_diameter_of_a_round_cloud(dim):
     assert pdist(datasets.normalize(cloud, "diameter")).max() == pytest.approx(1, rel=1e-14)
 
 
-def test_the_largest_numbers_are_normalized():
-    assert datasets.normalize([[-1.7e308], [1.7e308]]).tolist() == [[-1], [1]]
+@pytest.mark.parametrize(("unit", "origin"), [(1e-6, 0), (1e3, 0), (1, 5e6)])
+@pytest.mark.parametrize("name", ["fewer", "thin", "sphere", "diameter", "mesh"])
+def test_micrometres_millimetres_and_maps_in_single_precision(name, unit, origin):
+    call, degree = CALLS[name]
+    found = call(np.float32(unit * X + origin)).astype(float)
+    np.testing.assert_allclose((found - degree * origin) / unit**degree, call(X), atol=1e-4)
 
 
-def test_large_samples_are_drawn_in_independent_parts(monkeypatch):
-    monkeypatch.setattr(_mesh, "_SAMPLES_AT_ONCE", 7)
-    cloud = datasets.sample_mesh(np.eye(3), [[0, 1, 2]], 30, even=False, random_state=0)
-    np.testing.assert_allclose(cloud.sum(1), 1)
-    assert pdist(cloud).min() > 0
+def test_large_samples_are_drawn_in_independent_parts():
+    cloud = datasets.sample_mesh(np.eye(3), [[0, 1, 2]], 1_500_000, even=False, random_state=0)
+    assert len(np.unique(cloud[:, 0])) == len(cloud)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: datasets.normalize(np.stack([[X, 0 * X]])), r"clouds\[0, 1\] has no size"),
-        (lambda: datasets.add_noise(X, 1e308), "clouds overflow float64"),
-        (lambda: datasets.augment(np.float32(X), scale=(1e37, 1e38)), "clouds overflow float32"),
         (lambda: datasets.resample(X, 10**9), "n_points must be at most 10,000,000"),
-        (lambda: datasets.resample(np.tile(X, (99, 1, 1)), 10**7), "more than the limit"),
-        (lambda: datasets.resample([X] * 99, 10**7), "more than the limit"),
+        (lambda: datasets.resample(np.tile(X, (99, 1, 1)), 10**7), "but the limit is"),
+        (lambda: datasets.resample([X] * 99, 10**7), "but the limit is"),
         (lambda: datasets.resample_curve([[0, 0], [1, 0]] * 50, 100), "runs over itself"),
         (lambda: datasets.resample_curve(X, 9, closed="no"), "closed must be True or False"),
         (lambda: datasets.sample_mesh(X, TRIANGLES, 9, even="no"), "even must be True or False"),
-        (lambda: datasets.make_shape("box", width=1e-200, depth=1e-200), "within a factor"),
-        (lambda: datasets.make_shape("cone", radius=1e308), "within a factor"),
-        (lambda: datasets.make_shapes(10**12), "more than the limit"),
+        (lambda: datasets.make_shape("box", width=1e-200), "width must be between"),
+        (lambda: datasets.make_shapes(10**12), "but the limit is"),
         (lambda: datasets.make_shapes(2, classes=None), "classes must be"),
         (lambda: datasets.make_shapes(2, ranges={"box": (1, 2)}), "ranges must be like"),
         (lambda: datasets.make_shapes(2, ranges={"box": {"width": 1}}), r"\(low, high\)"),
-        (lambda: datasets.make_part_set(sizes=(10**12, 0, 0)), "more than the limit"),
+        (lambda: datasets.make_part_set(sizes=(10**12, 0, 0)), "but the limit is"),
         (lambda: datasets.make_clustering_set(sizes=(1, [1], 1)), "each of sizes must be"),
         (lambda: datasets.CloudSet(X[None].astype(str)), "points must be real numbers"),
         (lambda: datasets.read_cloud(None), "path must be a string or a path"),

@@ -115,8 +115,8 @@ def test_an_outline_that_doubles_back_gets_distinct_points():
     [
         (resample, circle(5), 0, "n_points must be"),
         (resample, [], 4, "clouds must have shape"),
-        (resample, [circle(5), np.ones((3, 2))], 4, r"clouds\[1\] has room for only 1"),
-        (resample, [[1.0], [1 + 2**-52]], 4, "room for only 2"),
+        (resample, [circle(5), np.ones((3, 2))], 4, r"clouds\[1\] can be filled to only 1"),
+        (resample, [[1.0], [1 + 2**-52]], 4, "filled to only 2"),
         (resample, [circle(5), even_sphere(6)], 4, r"clouds\[1\] has shape \(6, 3\)"),
         (resample, [circle(5), circle(6) * np.nan], 4, r"clouds\[1\] must be finite"),
         (resample_curve, np.ones((3, 2)), 4, "curves has length zero"),

@@ -3,9 +3,9 @@ import pytest
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
-from pointcloud_manifold.datasets import SHAPE_CLASSES, _surfaces, make_shape, make_shapes
+from pointcloud_manifold.datasets import SHAPE_CLASSES, make_shape, make_shapes
+from pointcloud_manifold.datasets.synthetic import _surfaces
 from pointcloud_manifold.ops.neighbors.sampling import eliminate_samples
-from pointcloud_manifold.ops.runtime import threads
 
 SIZES = {"width": 1.0, "depth": 2.0, "height": 0.7}
 
@@ -108,15 +108,9 @@ def test_the_seed_decides_the_shapes(seed):
     assert not np.allclose(first, other)
 
 
-def test_the_order_of_the_work_does_not_matter(monkeypatch):
-    expected, _ = make_shapes(6, 32, random_state=0)
-
-    def backwards(task, n_jobs, seconds):
-        for job in reversed(range(n_jobs)):
-            task(job, job + 1)
-
-    monkeypatch.setattr(threads, "parallel_for", backwards)
-    np.testing.assert_array_equal(make_shapes(6, 32, random_state=0)[0], expected)
+def test_a_shape_does_not_depend_on_those_made_with_it():
+    few, many = (make_shapes(n, 32, random_state=0)[0] for n in (3, 40))
+    np.testing.assert_array_equal(few, many[:3])
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@ import pandas as pd
 import pytest
 
 from pointcloud_manifold.datasets import read_cloud
-from pointcloud_manifold.datasets._formats import _text
 
 POINTS = [[1.5, 2.25, -3.125], [-4.5, 5648349.895035, 6.5], [7.25, 0.5, 9.75], [0.1, 11.5, 12.5]]
 
@@ -15,14 +14,6 @@ def rows(form="{x} {y} {z}", points=POINTS):
 
 
 CSV = rows("{x},{y},{z}")
-
-
-@pytest.fixture(params=["blocks", "small blocks", "lines"])
-def parser(request, monkeypatch):
-    if request.param == "small blocks":
-        monkeypatch.setattr(_text, "_BLOCK_BYTES", 25)
-    if request.param == "lines":
-        monkeypatch.setattr(_text, "parse_block", lambda block, layout: None)
 
 
 SOUND = {
@@ -68,6 +59,10 @@ SOUND = {
     "pandas with text": pd.DataFrame(POINTS).assign(label="wall").to_csv(),
     "numbered empty cells": ",x,y,z\n" + rows("{i},,,\n" * 200 + "{i},{x},{y},{z}"),
     "R's empty pixels": '"x" "y" "z"\n' + rows('"{n}" NA NA NA\n' * 99 + '"{n}" {x} {y} {z}'),
+    "3D Slicer": "# Markups fiducial file version = 4.11\n# CoordinateSystem = 0\n"
+    + "# columns = id,x,y,z,ow,label,desc\n"
+    + rows("{n},{x},{y},{z},1,tip,"),
+    "facial landmarks": "version: 1\nn_points:  4\n{\n" + rows() + "}",
     "unknown names": "a,b,c\n" + CSV,
     "pandas": pd.DataFrame(POINTS).to_csv(),
     "pandas with names": pd.DataFrame(POINTS, columns=list("uvw")).to_csv(),
@@ -84,7 +79,7 @@ SOUND = {
 
 
 @pytest.mark.parametrize("name", SOUND)
-def test_tables_as_they_are_saved(name, save, parser):
+def test_tables_as_they_are_saved(name, save):
     cloud = read_cloud(save("scan.TXT", SOUND[name]))
     assert cloud.dtype == np.float64
     assert cloud.tolist() == POINTS
@@ -93,18 +88,16 @@ def test_tables_as_they_are_saved(name, save, parser):
 FAULTY = {
     "it is empty": "",
     "holds no points": "x,y,z\n",
-    "all 2 are NaN": "nan nan nan\n" * 2,
+    "it holds no points": "nan nan nan\n" * 2,
     "UTF-16": CSV.encode("utf-16"),
     "line 5, '1 2'.*cut short": rows() + "1 2",
     "line 5.*expected 6 fields, got 4": rows("{x} {y} {z} 1 2 3") + "1 2 3 4\n",
     "line 5.*expected 4 fields, got 3": rows("{x},{y},{z},wall") + "1,2,3\n",
     "line 5.*expected 3 fields, got 4": CSV + "1,234.5,2,3\n",
-    "cut short: it ends in '12.5'": rows("{x:.6f} {y:.6f} {z:.6f}")[:-6],
     "line 81.*expected 3 fields, got 1": CSV * 20 + "\0" * 9,
     "promises 99,999,999,999 points but the file holds 4": "99999999999\n" + rows(),
-    "promises 3 points, but more rows follow": "3\n" + rows(),
-    "line 6, '4'": "5\n" + rows() + "4\n" + rows(),
-    "got a second": "2\n2\n" + rows(),
+    "promises 3 points but the file holds 4": "3\n" + rows(),
+    "promises 9 points but the file holds 8": "5\n" + rows() + "4\n" + rows(),
     "line 1.*missing": ",2,3\n" + CSV,
     "line 5.*NaN or infinite": CSV + "1,inf,3\n",
     "line 1.*got 'about 1'": "about 1,2,3\n" + CSV,
@@ -113,19 +106,21 @@ FAULTY = {
     "line 5.*got '1.234'": rows("{x};{y};{z}").replace(".", ",") + "1.234;2;3\n",
     "got '1,234.5'": rows('{x},"1,234.5",{z}'),
     "got 'True'": "x,y,z\n" + rows("{x},{y},True"),
-    "may be a decimal mark or part thousands": "1,234\t12\t5,678\n",
+    "may be a decimal mark or a thousands separator": "1,234\t12\t5,678\n",
     "in '1.234'": "1.234;12;5.678\n",
     "some commas may be decimal marks": CSV.replace(".", ","),
     "3 names.*6 fields": "x,y,z\n" + CSV.replace(".", ","),
     r"columns=\(1, 2, 3\) if it does": rows("{n} {x} {y} {z}"),
     r"columns=\(1, 2\) if it does": rows("{n} {x} {y}"),
-    "number the points or their scans": rows("7,{x},{y},{z}"),
+    "number the points or the specimens": rows("7,{x},{y},{z}"),
     "may number the points": "".join(f"{i:e} 0.5 1.5 2.5\n" for i in range(0, 40, 2)),
-    "or give their times": "".join(f"{i // 3 / 7} 0.5 1.5 2.5\n" for i in range(12)),
-    "give their times": "".join(f"{i / 7} 5 15 25\n" for i in range(12)),
+    "ESRI ASCII grid": "ncols 3\nnrows 4\nxllcorner 0\nyllcorner 0\ncellsize 5\n" + rows(),
+    "tagged d, p": "d 1 1 1\n" + rows("p {x} {y} {z}"),
+    "'Specimen' names 2 specimens.*load_table": "Specimen,x,y,z\n" + rows("a,{x},{y},{z}\nb,1,2,3"),
+    "load_table if each row is a specimen": "x1,y1,x2,y2\n" + rows("{x},{y},{z},{x}"),
     "the first column may": rows("{i}.0e+00 {x} {y} {z}") * 3,
     "may be a header or a point": "0,1,2\n" + CSV,
-    "line 1, '0,1,2': it may be a header": "0,1,2\n" + "7,3,5\n" * 20,
+    "'0,1,2' may be a header": "0,1,2\n" + "7,3,5\n" * 20,
     r"columns=\(1, 2, 3\) if it is a point": "name,0,1,2\n" + rows("P{i},{x},{y},{z}"),
     "line 2.*missing": "x,y,z\n0.5,NA,NA\n" + CSV,
     "got .'x', 'y', ''.": "x,y,\n" + CSV,
@@ -136,18 +131,18 @@ FAULTY = {
     "got .'a', 'b', 'c', 'd'.": "a,b,c,d\n" + rows("0.5,{x},{y},{z}"),
     "got .'Time', 'of', 'scan'.": "Time of scan\n" + rows(),
     "one column each": "x,y,z,x,y,z\n" + rows("{x},{y},{z},{x},{y},{z}"),
-    "may give the table's shape": "12 2\n" + rows("{x} {y}") * 3,
-    "line 6, 'Total.*sum up": "id,x,y,z\n" + rows("{n},{x},{y},{z}") + "Total,4.3,5.6,7.8\n\n",
-    "line 5, 'Sum.*sum up": rows("P{n},{x},{y},{z}") + "Sum,4.3,5.6,7.8\n,,,\n# end\n",
+    "'Total', may sum up": "id,x,y,z\n" + rows("{n},{x},{y},{z}") + "Total,4.3,5.6,7.8\n\n",
+    "'Sum', may sum up": rows("P{n},{x},{y},{z}") + "Sum,4.3,5.6,7.8\n,,,\n# end\n",
     "thousands separator, got '6 280,5'": "1,5\t2,5\t6 280,5\n" * 3,
     "thousands separator, got '7.xa0280,5'": "1,5\t2,5\t7\xa0280,5\n" * 3,
     "thousands separator, got '8.u202f280.5'": "1.5 2.5 8\u202f280.5\n" * 3,
-    "transposed": ("0.5 " * 20 + "\n") * 3,
+    "transposed": ("0.5 " * 10 + "\n") * 3,
+    "12 columns of numbers.*load_table": ("0.5 " * 12 + "\n") * 30,
 }
 
 
 @pytest.mark.parametrize("cause", FAULTY)
-def test_faulty_and_ambiguous_tables_are_refused(cause, save, refused, parser):
+def test_faulty_and_ambiguous_tables_are_refused(cause, save, refused):
     refused(save("scan.txt", FAULTY[cause]), cause)
 
 
@@ -174,6 +169,14 @@ def test_faulty_and_ambiguous_tables_are_refused(cause, save, refused, parser):
             {},
             [[0.5, 2.5]] * 451,
         ),
+        ("12,5,41,183,92,233\n" * 12, {}, [[12, 5, 41]] * 12),
+        (
+            "".join(f"{i / 8} 0.5 1.5 0.1 0.2 0.3\n" for i in range(12)),
+            {},
+            [[i / 8, 0.5, 1.5] for i in range(12)],
+        ),
+        ("1,5 2,5\n", {"sep": ",", "columns": (0, 2)}, [[1, 5]]),
+        ("id,x,y\n" + "1,2,3\n2,4,5\n" * 3, {"columns": ("x", "y")}, [[2, 3], [4, 5]] * 3),
         ("label,y,x\n1,2,3\n", {}, [[3, 2]]),
         ("10 5 1.5 9\n20 5 2.5 9\n", {}, [[10, 5, 1.5], [20, 5, 2.5]]),
     ],
@@ -188,8 +191,9 @@ def test_options_and_near_misses(content, options, expected, save):
         ({"columns": "xyz"}, "columns must list"),
         ({"columns": (0, 0, 1)}, "distinct"),
         ({"columns": (-1, 0)}, "from 0"),
-        ({"columns": (0, 3)}, "below 3, got 3"),
+        ({"columns": (0, 3)}, "below 3 .* got 3"),
         ({"columns": ("x", "w")}, "got 'w'"),
+        ({"sep": "::"}, "sep must be"),
         ({"decimal": ";"}, "decimal must be"),
         ({"key": "points"}, "key applies only to .npz"),
     ],
@@ -200,7 +204,7 @@ def test_bad_options(options, message, save):
 
 
 def test_only_files_of_known_kinds_are_opened(tmp_path, save, refused):
-    refused(save("scan.las", "LASF"), "suffix must be one of")
+    refused(save("scan.ptx", "4\n1\n"), "PTX files are not supported")
     refused(tmp_path, "load_folder")
     with pytest.raises(FileNotFoundError):
         read_cloud(tmp_path / "absent.xyz")

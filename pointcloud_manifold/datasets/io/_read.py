@@ -1,26 +1,42 @@
 """Read one cloud or one mesh."""
 
-import importlib
 import math
 import numbers
-import stat
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 
 from pointcloud_manifold._validation import PathLike, as_path, check_choice, check_cloud_shape
-from pointcloud_manifold.datasets._formats import _numpy, _table
-from pointcloud_manifold.datasets._formats._checks import naming
-from pointcloud_manifold.datasets._formats._columns import Columns
-from pointcloud_manifold.datasets._formats._polygons import Geometry, check_corners, triangulate
-from pointcloud_manifold.datasets._limits import check_size
+from pointcloud_manifold.datasets.io import _extras, _meshes, _numpy, _pcd, _ply, _table
+from pointcloud_manifold.datasets.io._checks import naming
+from pointcloud_manifold.datasets.io._columns import Columns
+from pointcloud_manifold.datasets.io._layout import SEPARATORS
+from pointcloud_manifold.datasets.io._polygons import Geometry, check_corners, triangulate
 
-TABLES = (".xyz", ".pts", ".txt", ".csv", ".tsv", ".asc", ".xyzi", ".xyzn", ".xyzrgb")
+TABLES = (
+    *(".xyz", ".pts", ".txt", ".csv", ".tsv", ".asc", ".xyzi", ".xyzn", ".xyzrgb"),
+    *(".fcsv", ".particles", ".pwn"),
+)
 ARRAYS = (".npy", ".npz")
-#: The suffixes of the formats that are read.
-SUFFIXES = (".ply", ".off", ".obj", ".stl", ".pcd", *ARRAYS, *TABLES)
-_APPLIES_TO = {"columns": (*TABLES, *ARRAYS), "decimal": TABLES, "key": (".npz",)}
+#: The reader for each suffix.
+READERS: dict[str, Callable[..., Geometry]] = {
+    ".ply": _ply.read_ply,
+    ".off": _meshes.read_off,
+    ".obj": _meshes.read_obj,
+    ".stl": _meshes.read_stl,
+    ".glb": _meshes.read_glb,
+    ".vtk": _extras.read_vtk,
+    ".vtp": _extras.read_vtp,
+    ".pcd": _pcd.read_pcd,
+    ".las": _extras.read_las,
+    ".laz": _extras.read_las,
+    ".e57": _extras.read_e57,
+    ".npy": _numpy.read_npy,
+    ".npz": _numpy.read_npz,
+    **dict.fromkeys(TABLES, _table.read_table),
+}
+_APPLIES_TO = {"columns": (*TABLES, *ARRAYS), "decimal": TABLES, "sep": TABLES, "key": (".npz",)}
 
 
 def read_cloud(
@@ -28,6 +44,7 @@ def read_cloud(
     *,
     columns: Columns | None = None,
     decimal: str | None = None,
+    sep: str | None = None,
     key: str | None = None,
 ) -> np.ndarray:
     r"""Read the points in a file; of a mesh, the vertices.
@@ -38,13 +55,17 @@ def read_cloud(
     Parameters
     ----------
     path : path
-        A PLY, OFF, OBJ, STL, PCD, NPY or NPZ file, or a table: XYZ, PTS, TXT, CSV, TSV, ASC, XYZI,
-        XYZN or XYZRGB. The suffix decides, in any case.
+        A PLY, OFF, OBJ, STL, GLB, VTK, VTP, PCD, LAS, LAZ, E57, NPY or NPZ file, or a table: XYZ,
+        PTS, TXT, CSV, TSV, ASC, XYZI, XYZN, XYZRGB, FCSV, PARTICLES or PWN. The suffix decides, in
+        upper or lower case.
     columns : sequence of int or str, optional
         The coordinates' positions, from 0, or names in a table or an array. By default a header
         decides; failing that, a table gives its first three columns of numbers and an array all.
     decimal : {".", ","}, optional
         The decimal mark of a table, where its numbers do not show it.
+    sep : {",", ";", "\t", "|", " "}, optional
+        The separator of a table. A space stands for any run of spaces and tabs. By default, it is
+        the one that makes the most numbers of the first rows.
     key : str, optional
         The array to read from an NPZ file that has several.
 
@@ -57,11 +78,13 @@ def read_cloud(
     ------
     ValueError
         If the file is cut short, damaged or ambiguous. The message starts with its path.
+    ModuleNotFoundError
+        If the format needs an optional library. The message gives the command that installs it.
 
     See Also
     --------
     read_mesh, sample_mesh : Points from a mesh's whole surface.
-    load_folder : Many files as one array.
+    load_folder, load_table : Many files, or a table of many specimens, as one set.
 
     Examples
     --------
@@ -73,17 +96,16 @@ def read_cloud(
     ...     read_cloud(f"{folder}/scan.csv").tolist()
     [[0.5, 2.0, 3.0], [1.5, 2.0, 4.0]]
     """
-    path, options = as_path(path, "path"), check_options(columns=columns, decimal=decimal, key=key)
-    with naming(path):
-        suffix = suffix_of(path)
+    options = check_options(columns=columns, decimal=decimal, sep=sep, key=key)
+    with naming(path := as_path(path, "path")):
         for name in options:
-            if suffix not in _APPLIES_TO[name]:
+            if suffix_of(path) not in _APPLIES_TO[name]:
                 raise ValueError(f"{name} applies only to {', '.join(_APPLIES_TO[name])} files")
         return measured(read_geometry(path, **options).points)
 
 
 def read_mesh(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
-    r"""Read the surface in a PLY, OFF, OBJ or STL file.
+    r"""Read the surface in a PLY, OFF, OBJ, STL, GLB, VTK or VTP file.
 
     Parameters
     ----------
@@ -119,6 +141,8 @@ def check_options(**options: object) -> dict:
     given = {name: value for name, value in options.items() if value is not None}
     if "decimal" in given:
         check_choice(given["decimal"], "decimal", (".", ","))
+    if "sep" in given:
+        check_choice(given["sep"], "sep", SEPARATORS)
     if "columns" in given:
         value = given["columns"]
         columns = tuple(value) if isinstance(value, list | tuple | range | np.ndarray) else ()
@@ -132,44 +156,32 @@ def check_options(**options: object) -> dict:
     return given
 
 
-def suffix_of(path: PathLike) -> str:
+def suffix_of(path: Path) -> str:
     """Return the suffix of a known format, in lower case."""
-    if Path(path).is_dir():
+    if path.is_dir():
         raise ValueError("expected a file, got a folder: load_folder reads those")
-    return check_choice(Path(path).suffix.lower(), "the suffix", SUFFIXES)
+    if (suffix := path.suffix.lower()) not in READERS:
+        name = suffix[1:].upper() or "suffixless"
+        raise ValueError(
+            f"{name} files are not supported: convert it to one of {', '.join(READERS)}"
+        )
+    return suffix
 
 
-def read_geometry(
-    path: PathLike,
-    columns: Columns | None = None,
-    decimal: str | None = None,
-    key: str | None = None,
-) -> Geometry:
-    """Return all that a file holds, with those of the options that its format has."""
-    suffix, status = suffix_of(path), Path(path).stat()
-    if not stat.S_ISREG(status.st_mode) or not status.st_size:
-        raise ValueError("it is empty, or no regular file")
-    check_size(status.st_size, "the file")
-    with open(path, "rb") as file:
-        if suffix == ".npy":
-            return Geometry(_numpy.read_npy(file, status.st_size, columns))
-        if suffix == ".npz":
-            return Geometry(_numpy.read_npz(file, key, columns))
-        data = file.read()
-    if suffix in TABLES:
-        return Geometry(_table.read(data, suffix, columns, decimal))
-    geometry = format_module(suffix).read(data)
-    check_corners(geometry.faces, len(geometry.points))
-    return geometry
-
-
-def format_module(suffix: str) -> ModuleType:
-    """Return the module of a mesh or PCD format, whose libraries are imported only now."""
-    return importlib.import_module(f"pointcloud_manifold.datasets._formats._{suffix[1:]}")
+def read_geometry(path: Path, **options: object) -> Geometry:
+    """Return a file's float64 points and its faces. Options that its format lacks are ignored."""
+    suffix = suffix_of(path)
+    if not path.stat().st_size:
+        raise ValueError("it is empty")
+    own = {name: value for name, value in options.items() if suffix in _APPLIES_TO[name]}
+    points, faces = READERS[suffix](path, **own)
+    check_corners(faces, len(points))
+    with np.errstate(invalid="ignore"):  # Casting a signalling NaN would warn.
+        return Geometry(np.require(points, np.float64, ["C", "W", "E"]), faces)
 
 
 def measured(points: np.ndarray) -> np.ndarray:
-    """Return the rows that are not all NaN, if there are any and they are finite."""
+    """Return the points that are not all NaN. There must be some, and they must be finite."""
     if not len(points):
         raise ValueError("it holds no points")
     check_cloud_shape(points.shape, "the cloud")
@@ -188,7 +200,7 @@ def measured(points: np.ndarray) -> np.ndarray:
 
 
 def as_mesh(geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
-    """Return the measured points, and the triangles that have three of them."""
+    """Return the points that are not all NaN, and the triangles among those points."""
     points = measured(geometry.points)
     triangles = triangulate(geometry.points, geometry.faces)
     if len(points) == len(geometry.points):

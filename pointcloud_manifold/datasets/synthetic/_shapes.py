@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from pointcloud_manifold._limits import check_length, check_size
 from pointcloud_manifold._validation import (
     RandomState,
     as_generator,
@@ -11,9 +12,9 @@ from pointcloud_manifold._validation import (
     check_count,
     check_positive,
 )
-from pointcloud_manifold.datasets import _surfaces
-from pointcloud_manifold.datasets._limits import check_n_points, check_result
 from pointcloud_manifold.datasets._normalize import diameter
+from pointcloud_manifold.datasets._resample import check_n_points
+from pointcloud_manifold.datasets.synthetic import _surfaces
 from pointcloud_manifold.ops.neighbors.sampling import CANDIDATES_PER_POINT, eliminate_samples
 from pointcloud_manifold.ops.runtime import threads
 
@@ -34,8 +35,6 @@ _RANGES: dict[str, dict[str, tuple[float, float]]] = {
     "ellipsoid": {"width": (0.03, 0.12), "depth": (0.03, 0.12), "height": (0.03, 0.12)},
     "box": {"width": (1, 1), "depth": (0.33, 3), "height": (0.33, 3)},
 }
-#: The areas of thinner shapes underflow.
-_MAX_RATIO = 1e100
 
 
 def make_shape(
@@ -88,7 +87,7 @@ def make_shape(
     kind = check_choice(kind, "kind", SHAPE_CLASSES)
     n_points = check_n_points(n_points, minimum=2)
     given = {"radius": radius, "width": width, "depth": depth, "height": height}
-    sizes = {name: _check_size(kind, name, s) for name, s in given.items() if s is not None}
+    sizes = {name: _check_extent(kind, name, s) for name, s in given.items() if s is not None}
     return _sample(kind, sizes, n_points, as_generator(random_state))
 
 
@@ -120,7 +119,7 @@ def make_shapes(
     n_shapes : int
     n_points : int, default=512
     classes : sequence of str, default=SHAPE_CLASSES
-        They take turns, so every leading part of the result is balanced.
+        The shapes cycle through them, so every leading part of the result is balanced.
     ranges : mapping, optional
         Replaces some of the ranges above. Table 4's flat ellipsoids are
         ``{"ellipsoid": {"width": (1, 1), "depth": (0.33, 3), "height": (0.125, 0.33)}}``.
@@ -150,7 +149,8 @@ def make_shapes(
         raise ValueError(f"classes must be a non-empty sequence of class names, got {classes!r}")
     kinds = [check_choice(kind, "each of classes", SHAPE_CLASSES) for kind in classes]
     bounds = _merge_ranges({} if ranges is None else ranges)
-    clouds = np.empty(check_result((n_shapes, n_points, 3)))
+    check_size(3 * n_shapes * n_points, "coordinates in the result")
+    clouds = np.empty((n_shapes, n_points, 3))
     labels = np.arange(n_shapes, dtype=np.int64) % len(kinds)
     # A seed for each shape keeps the result independent of the number of threads.
     seeds = as_generator(random_state).integers(2**63, size=n_shapes)
@@ -165,10 +165,11 @@ def make_shapes(
     return clouds, labels
 
 
-def _check_size(kind: str, name: str, size: float) -> float:
+def _check_extent(kind: str, name: str, size: float) -> float:
     if name not in _RANGES[kind]:
         raise ValueError(f"the sizes of {kind!r} are {', '.join(_RANGES[kind])}, got {name}")
-    return check_positive(size, name)
+    check_length(size := check_positive(size, name), name)
+    return size
 
 
 def _merge_ranges(
@@ -180,7 +181,9 @@ def _merge_ranges(
     for kind, bounds in ranges.items():
         check_choice(kind, "each key of ranges", SHAPE_CLASSES)
         for name, bound in bounds.items():
-            sizes = [_check_size(kind, name, size) for size in bound] if np.iterable(bound) else []
+            sizes = (
+                [_check_extent(kind, name, size) for size in bound] if np.iterable(bound) else []
+            )
             if len(sizes) != 2 or sizes[0] > sizes[1]:
                 raise ValueError(f"ranges[{kind!r}][{name!r}] must be (low, high), got {bound!r}")
             merged[kind][name] = sizes[0], sizes[1]
@@ -192,12 +195,11 @@ def _sample(
 ) -> np.ndarray:
     halves = np.array([sizes.get(name, 1.0) for name in ("width", "depth", "height")]) / 2
     halves[:2] = sizes.get("radius", halves[:2])
-    if not (stretch := halves / halves.max()).min() >= 1 / _MAX_RATIO:
-        raise ValueError(f"sizes must be within a factor {_MAX_RATIO:g} of each other, got {sizes}")
+    stretch = halves / halves.max()
     candidates, area = _surfaces.sample_surface(
         _SURFACES[kind], stretch, CANDIDATES_PER_POINT * n_points, rng
     )
-    # Two faces much closer together than the points are offer the room of one.
+    # Two faces that are much closer together than the spacing hold only as many points as one.
     thickness, spacing = 2 * stretch.min(), np.sqrt(area / n_points)
     area *= 0.5 + 0.5 * min(1, thickness / (2 * spacing))
     # On a needle, the spacing is set by its length of 2 and not by its area.

@@ -8,11 +8,12 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from pointcloud_manifold._validation import PathLike, RandomState, as_path
-from pointcloud_manifold.datasets._cloud_set import CloudSet, check_split, stored_labels
-from pointcloud_manifold.datasets._collect import Collector
-from pointcloud_manifold.datasets._formats._checks import naming
-from pointcloud_manifold.datasets._formats._text import Layout, Text, read_rows
-from pointcloud_manifold.datasets._limits import check_size
+from pointcloud_manifold.datasets._cloud_set import CloudSet, check_split
+from pointcloud_manifold.datasets._resample import check_n_points
+from pointcloud_manifold.datasets.benchmarks._stored import stored_labels
+from pointcloud_manifold.datasets.io._checks import naming
+from pointcloud_manifold.datasets.io._collect import Collector
+from pointcloud_manifold.datasets.io._meshes import parse_rows
 
 _SPLITS = ("train", "val", "test")
 #: The categories in their usual order, and how many parts each has.
@@ -40,6 +41,7 @@ def load_shapenet_part(
     folder : path
         It holds ``synsetoffset2category.txt``, ``train_test_split`` and a folder for each category.
     split : {"train", "val", "test"}, optional
+        By default, every split that has a list.
     n_points : int, default=2048
         A smaller cloud gains points as in :func:`resample`, each of its nearest point's part.
     normalize, even, random_state
@@ -74,26 +76,27 @@ def load_shapenet_part(
     """
     check_split(split, _SPLITS)
     folder = as_path(folder, "folder")
-    collector = Collector(n_points, normalize, even, random_state)
+    collector = Collector(check_n_points(n_points), normalize, even, random_state)
     categories = _read_categories(folder / "synsetoffset2category.txt")
+    lists = {s: folder / "train_test_split" / f"shuffled_{s}_file_list.json" for s in _SPLITS}
     # A category whose line has been taken out is left out, as in the set's usual readers.
     entries = [
         (name, *entry)
-        for name in ([split] if split else _SPLITS)
-        for entry in _read_list(folder / "train_test_split" / f"shuffled_{name}_file_list.json")
+        for name in ([split] if split else [s for s in _SPLITS if lists[s].exists()])
+        for entry in _read_list(lists[name])
         if entry[0] in categories
     ]
     if not entries:
-        raise ValueError(f"{folder}: expected its lists to name shapes of its categories, got none")
+        raise ValueError(f"{folder}: expected lists in train_test_split that name shapes, got none")
     parts, files = [], []
     for _, synset, shape in entries:
         path, points, labels = _read_shape(folder / synset, shape, categories[synset])
         files.append(path.relative_to(folder).as_posix())
         with naming(path):
-            cloud = collector.add(f"{synset}/{shape}", len(entries), points)
+            cloud = collector.add(f"{synset}/{shape}", len(entries), points, np.empty((0, 3)))
         parts.append(labels[KDTree(points).query(cloud)[1]].astype(np.int8))
     return CloudSet(
-        collector.points,
+        collector.clouds,
         np.array([categories[synset] for _, synset, _ in entries], np.int64),
         tuple(_PARTS),
         up_axis=1,
@@ -105,13 +108,10 @@ def load_shapenet_part(
 
 def _read_categories(path: Path) -> dict[str, int]:
     """Return the label of each synset."""
-    labels, text = {}, Text(path.read_bytes())
-    with naming(path):
-        for words in text.words():
-            if len(words) != 2 or words[0].lower() not in _PARTS:
-                raise text.error("expected one of ShapeNet-Part's 16 categories, and its synset")
-            labels[words[1]] = list(_PARTS).index(words[0].lower())
-    return labels
+    rows = re.findall(r"(\S+)[ \t]+(\S+)", path.read_text("utf-8-sig").lower())
+    if unknown := [name for name, _ in rows if name not in _PARTS]:
+        raise ValueError(f"{path}: expected ShapeNet-Part's 16 categories, got {unknown[0]!r}")
+    return {synset: list(_PARTS).index(name) for name, synset in rows}
 
 
 def _read_list(path: Path) -> list[tuple[str, str]]:
@@ -129,11 +129,11 @@ def _read_shape(folder: Path, shape: str, label: int) -> tuple[Path, np.ndarray,
     first, stop = _FIRST_PARTS[label : label + 2]
     if (folder / "points").is_dir():
         path, source = folder / "points" / f"{shape}.pts", folder / "points_label" / f"{shape}.seg"
-        points, parts, shift = _read(path, Layout(3)), _read(source, Layout(1, (0,))), first - 1
+        points, parts, shift = _read(path, 3), _read(source, 1), first - 1
     else:
         path = source = folder / f"{shape}.txt"
-        rows = _read(path, Layout(7, (0, 1, 2, 6)))
-        points, parts, shift = rows[:, :3], rows[:, 3], 0
+        rows = _read(path, 7)
+        points, parts, shift = rows[:, :3], rows[:, 6], 0
     with naming(source):
         parts = stored_labels(parts.ravel(), "parts") + shift
         if len(parts) != len(points):
@@ -144,10 +144,9 @@ def _read_shape(folder: Path, shape: str, label: int) -> tuple[Path, np.ndarray,
     return path, points, parts
 
 
-def _read(path: Path, layout: Layout) -> np.ndarray:
+def _read(path: Path, width: int) -> np.ndarray:
     with naming(path):
-        check_size(path.stat().st_size, "the file")
-        rows = read_rows(Text(path.read_bytes()), layout)
-        if not len(rows) or np.isnan(rows).any():
-            raise ValueError("it is empty, or holds NaN")
+        rows = parse_rows(path.read_bytes().splitlines(), width)
+        if not len(rows) or not np.isfinite(rows).all():
+            raise ValueError("it is empty, or holds NaN or infinity")
         return rows

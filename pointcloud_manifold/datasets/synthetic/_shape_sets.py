@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pointcloud_manifold._limits import check_size
 from pointcloud_manifold._validation import RandomState, check_choice, check_count
 from pointcloud_manifold.datasets._cloud_set import CloudSet
-from pointcloud_manifold.datasets._limits import check_n_points, check_result
-from pointcloud_manifold.datasets._shapes import make_shapes
+from pointcloud_manifold.datasets._resample import check_n_points
+from pointcloud_manifold.datasets.synthetic._shapes import make_shapes
 
 _HEIGHTS = {"short": (0.125, 0.33), "normal": (0.33, 3.0), "tall": (3.0, 8.0)}
 
@@ -30,7 +31,7 @@ def make_interpolation_set(
     Returns
     -------
     CloudSet
-        Clouds of diameter 1, z up. The classes take turns, so each split is balanced.
+        Clouds of diameter 1, z up. The classes alternate, so each split is balanced.
 
     Examples
     --------
@@ -68,7 +69,7 @@ def make_clustering_set(
     Returns
     -------
     CloudSet
-        Clouds of diameter 1, z up. The classes take turns, so each split is balanced.
+        Clouds of diameter 1, z up. The classes alternate, so each split is balanced.
 
     Examples
     --------
@@ -96,5 +97,5 @@ def split_names(sizes: Sequence[int], n_points: int) -> np.ndarray:
     if np.array(sizes, object).shape != (3,) or not any(sizes):
         raise ValueError(f"sizes must be (train, val, test) and not all 0, got {sizes!r}")
     counts = [check_count(n, "each of sizes", 0) for n in sizes]
-    check_result((sum(counts), check_n_points(n_points, minimum=2), 3))
+    check_size(3 * sum(counts) * check_n_points(n_points, minimum=2), "coordinates in the set")
     return np.repeat(["train", "val", "test"], counts)

@@ -1,20 +1,20 @@
 """Whole data sets in NPZ files."""
 
-import zipfile
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from pointcloud_manifold._validation import PathLike, as_path
-from pointcloud_manifold.datasets._cloud_set import (
-    CloudSet,
+from pointcloud_manifold.datasets._cloud_set import CloudSet
+from pointcloud_manifold.datasets.benchmarks._stored import (
     concatenate,
     stored_labels,
     stored_points,
 )
-from pointcloud_manifold.datasets._formats import _numpy
-from pointcloud_manifold.datasets._formats._checks import naming
+from pointcloud_manifold.datasets.io._checks import naming
+from pointcloud_manifold.datasets.io._numpy import open_npz, read_array
 
 _KEYS = ("labels", "class_names", "split", "parts", "source_files")
 
@@ -40,7 +40,7 @@ def load_archive(
     Returns
     -------
     CloudSet
-        In the order stored. Points are in float32 unless they were stored more finely.
+        In the order stored. Points are in float32 unless that would round them.
 
     Examples
     --------
@@ -65,13 +65,13 @@ def load_archive(
 def _load(path: Path, up_axis: int | None) -> CloudSet:
     if (suffix := path.suffix.lower()) == ".npy":
         raise ValueError(f"{path}: expected an NPZ file, got {suffix}: save it with numpy.savez")
-    with naming(path), zipfile.ZipFile(path) as archive:
-        found = _numpy.members(archive)
+    with naming(path), path.open("rb") as file, open_npz(file) as archive:
+        found = archive.files
         names = ["points"] if "points" in found else [key for key in found if key not in _KEYS]
         if len(names) != 1:
             raise ValueError(f"expected an array named 'points', got {found}")
-        points = stored_points(_numpy.read_member(archive, names[0]), names[0])
-        arrays = {key: _numpy.read_member(archive, key) for key in _KEYS if key in found}
+        points = stored_points(read_array(lambda: archive[names[0]]), names[0])
+        arrays = {key: read_array(partial(archive.get, key)) for key in _KEYS if key in found}
         if (labels := arrays.get("labels")) is not None:
             arrays["labels"] = labels[:, 0] if labels.shape[1:] == (1,) else labels
             if labels.dtype.kind in "US":

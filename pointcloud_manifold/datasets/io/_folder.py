@@ -1,4 +1,4 @@
-"""A folder of files as one array."""
+"""A folder of files as one set."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,12 @@ import numpy as np
 
 from pointcloud_manifold._validation import PathLike, RandomState, as_path
 from pointcloud_manifold.datasets._cloud_set import CloudSet, check_split
-from pointcloud_manifold.datasets._collect import Collector
-from pointcloud_manifold.datasets._formats._checks import naming
-from pointcloud_manifold.datasets._formats._columns import Columns
-from pointcloud_manifold.datasets._read import (
+from pointcloud_manifold.datasets.io._checks import naming
+from pointcloud_manifold.datasets.io._collect import Collector
+from pointcloud_manifold.datasets.io._columns import Columns
+from pointcloud_manifold.datasets.io._read import (
     ARRAYS,
-    SUFFIXES,
+    READERS,
     as_mesh,
     check_options,
     read_geometry,
@@ -24,50 +24,56 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-#: Clouds and meshes that are not read. To pass over them in silence would shorten the set.
-_UNREAD = (
-    *(".las", ".laz", ".e57", ".ptx", ".bin", ".drc", ".h5", ".hdf5", ".mat", ".vtk", ".vtp"),
-    *(".vtu", ".glb", ".gltf", ".fbx", ".dae", ".3mf", ".3ds", ".wrl", ".x3d", ".usd", ".usdz"),
+#: Files that lie beside shapes and hold none. Any other file that cannot be read is an error,
+#: since skipping it might silently drop a shape or a whole class.
+_NOT_SHAPES = (
+    *("", ".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".tga", ".webp", ".svg"),
+    *(".mtl", ".prj", ".seg", ".labels", ".mp4", ".md", ".rst", ".pdf", ".html", ".doc", ".docx"),
+    *(".xls", ".xlsx", ".json", ".xml", ".yaml", ".yml", ".toml", ".ini", ".log", ".db", ".bak"),
+    *(".py", ".pyc", ".ipynb", ".m", ".r", ".sh"),
 )
 _NOTES = ("readme", "license", "licence", "copying")
 
 
 def load_folder(
     folder: PathLike,
-    n_points: int = 1024,
+    n_points: int | None = 1024,
     *,
     split: str | None = None,
     pattern: str | None = None,
-    normalize: str | None = "sphere",
+    normalize: str | None = "auto",
     even: bool = True,
     up_axis: int | None = None,
     columns: Columns | None = None,
     decimal: str | None = None,
+    sep: str | None = None,
     key: str | None = None,
     random_state: RandomState = None,
 ) -> CloudSet:
-    """Load all the clouds and meshes in a folder, whatever their formats and sizes, as one array.
+    """Load all the clouds and meshes in a folder, whatever their formats and sizes, as one set.
 
     Meshes are sampled by area. Clouds keep `n_points` of their distinct points, or gain points as
     in :func:`resample`. Subfolders named train, val or test give the split. Of the others, the
-    outermost in which the files differ gives the class. Hidden files, READMEs, licences and files
-    of other kinds are passed over.
+    outermost in which the files differ gives the class. Hidden files, READMEs, licences, images and
+    the like are skipped. Any other file that cannot be read is an error.
 
     Parameters
     ----------
     folder : path
-    n_points : int, default=1024
+    n_points : int or None, default=1024
+        None keeps each shape whole: all its points in their order, and its triangles.
     split : {"train", "val", "test"}, optional
         Load only this split. Its clouds and labels are those that it has in the whole set.
     pattern : str, optional
         Load only the files whose paths end like this, such as ``"*.ply"`` or ``"chair/*"``.
-    normalize : {"sphere", "diameter"} or None, default="sphere"
-        As in :func:`normalize`. None keeps the files' coordinates.
+    normalize : {"auto", "sphere", "diameter"} or None, default="auto"
+        As in :func:`normalize`. None keeps the files' coordinates. "auto" is "sphere" for sampled
+        shapes, and None for whole ones.
     even : bool, default=True
         Spread the points evenly, or else draw them at random.
     up_axis : int, optional
         The coordinate that points up, which is only recorded.
-    columns, decimal, key : optional
+    columns, decimal, sep, key : optional
         As in :func:`read_cloud`, for those files whose format has them.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
         A cloud's points depend only on this, its file, and its path within the folder.
@@ -92,7 +98,9 @@ def load_folder(
     >>> data.points.shape, data.class_names, data.files.tolist()
     ((2, 64, 3), ('box', 'cone'), ['box/b.csv', 'cone/a.ply'])
     """
-    options = check_options(columns=columns, decimal=decimal, key=key)
+    options = check_options(columns=columns, decimal=decimal, sep=sep, key=key)
+    if normalize == "auto":
+        normalize = None if n_points is None else "sphere"
     collector = Collector(n_points, normalize, even, random_state)
     with naming(folder := as_path(folder, "folder")):
         files = _find(folder, pattern)
@@ -111,71 +119,18 @@ def load_folder(
             collector.add(str(files[row]), len(rows), points, triangles)
     names, labels = np.unique(classes or [], return_inverse=True)
     return CloudSet(
-        collector.points,
+        collector.clouds,
         labels[rows].astype(np.int64) if classes else None,
         tuple(names.tolist()) or None,
         up_axis,
         np.array(splits)[rows] if splits else None,
         files=np.array([str(files[row]) for row in rows]),
-    )
-
-
-def load_modelnet(
-    folder: PathLike,
-    split: str | None = None,
-    *,
-    n_points: int = 2048,
-    normalize: str | None = "sphere",
-    even: bool = False,
-    random_state: RandomState = None,
-) -> CloudSet:
-    r"""Sample the meshes of ModelNet10 or ModelNet40.
-
-    Parameters
-    ----------
-    folder : path
-        It holds ``<class>/train/*.off`` and ``<class>/test/*.off``.
-    split : {"train", "test"}, optional
-    n_points : int, default=2048
-    normalize, even, random_state
-        As in :func:`load_folder`. The defaults are those of Katageri et al.
-
-    Returns
-    -------
-    CloudSet
-        z up.
-
-    References
-    ----------
-    Wu, Song, Khosla, Yu, Zhang, Tang and Xiao, "3D ShapeNets: A Deep Representation for
-    Volumetric Shapes".
-
-    Examples
-    --------
-    >>> import tempfile
-    >>> from pathlib import Path
-    >>> from pointcloud_manifold.datasets import load_modelnet
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     (path := Path(folder, "tent", "train", "tent_0001.off")).parent.mkdir(parents=True)
-    ...     _ = path.write_text("OFF\n3 1 0\n1 0 0\n0 1 0\n0 0 1\n3 0 1 2\n")
-    ...     data = load_modelnet(folder, "train", random_state=0)
-    >>> data.points.shape, data.class_names
-    ((1, 2048, 3), ('tent',))
-    """
-    return load_folder(
-        folder,
-        n_points,
-        split=split,
-        pattern="*/*/*.off",
-        normalize=normalize,
-        even=even,
-        up_axis=2,
-        random_state=random_state,
+        triangles=collector.triangles if any(map(len, collector.triangles)) else None,
     )
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield the visible files, through links too, but for those that lead back up."""
+    """Yield the visible files. Links are followed, unless they lead to a folder `above`."""
     if (real := folder.resolve()) in above:
         return
     for path in folder.iterdir():
@@ -191,15 +146,18 @@ def _find(folder: Path, pattern: str | None) -> list[PurePosixPath]:
         file = PurePosixPath(path.relative_to(folder).as_posix())
         if pattern is not None and not PurePosixPath(str(file).lower()).match(pattern.lower()):
             continue
-        suffix, inner = file.suffix.lower(), PurePosixPath(file.stem).suffix.lower()
-        if suffix in _UNREAD or (suffix in (".gz", ".bz2", ".xz", ".zip") and inner in SUFFIXES):
-            raise ValueError(
-                f"{file} is in a format that is not read: convert it, or pass a `pattern`"
-            )
-        if suffix in SUFFIXES and file.stem.lower() not in _NOTES:
+        if file.stem.lower() in _NOTES:
+            continue
+        if file.suffix.lower() in READERS:
             files.append(file)
+        # 3D Slicer saves its landmarks as ".mrk.json".
+        elif file.suffix.lower() not in _NOT_SHAPES or file.name.endswith(".mrk.json"):
+            raise ValueError(
+                f"{file} is in a format that is not read: convert it, or leave it out with a "
+                "`pattern` such as '*.ply'"
+            )
     if not files:
-        expected = f"match {pattern!r}" if pattern else f"end in {', '.join(SUFFIXES)}"
+        expected = f"match {pattern!r}" if pattern else f"end in {', '.join(READERS)}"
         raise ValueError(f"expected clouds or meshes that {expected}, found none")
     return sorted(files, key=_in_numerical_order)
 
@@ -213,7 +171,7 @@ def _split_of(file: PurePosixPath) -> str | None:
 
 
 def _classes_of(files: Sequence[PurePosixPath]) -> list[str | None]:
-    """Return each file's outermost folder, but for splits and for folders that hold all others."""
+    """Return each file's outermost folder, ignoring splits and folders that hold every file."""
     chains = [[part for part in file.parent.parts if part.lower() not in _SPLITS] for file in files]
     while all(len(chain) > 1 and chain[0] == chains[0][0] for chain in chains):
         chains = [chain[1:] for chain in chains]

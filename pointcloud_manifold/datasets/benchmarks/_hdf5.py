@@ -11,16 +11,15 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from pointcloud_manifold._limits import check_size
 from pointcloud_manifold._validation import PathLike, as_path, check_choice
-from pointcloud_manifold.datasets._cloud_set import (
-    CloudSet,
-    check_split,
+from pointcloud_manifold.datasets._cloud_set import CloudSet, check_split
+from pointcloud_manifold.datasets.benchmarks._stored import (
     concatenate,
     stored_labels,
     stored_points,
 )
-from pointcloud_manifold.datasets._formats._checks import check_promise, naming
-from pointcloud_manifold.datasets._limits import check_size
+from pointcloud_manifold.datasets.io._checks import check_promise, naming
 
 _SHARD = re.compile(r"(?:ply_data_)?(train|val|test)(\d+)\.h5")
 _SPLITS = ("train", "val", "test")
@@ -46,7 +45,8 @@ def load_hdf5(folder: PathLike, split: str | None = None) -> CloudSet:
     Returns
     -------
     CloudSet
-        The points as stored, y up. ShapeNet-Part has `parts`, from 0 to 49.
+        The points as stored, y up. ShapeNet-Part has `parts` from 0 to 49, which are stored as
+        ``seg`` or ``pid``.
 
     Examples
     --------
@@ -73,7 +73,9 @@ def load_hdf5(folder: PathLike, split: str | None = None) -> CloudSet:
             numbers = [number for i, number, _ in chosen if i == index]
             if numbers != list(range(len(numbers))):
                 raise ValueError(f"expected {name} files numbered from 0 on, got {numbers}")
-        data = concatenate([(path, _load(path, _SPLITS[i], "seg")) for i, _, path in chosen])
+        data = concatenate(
+            [(path, _load(path, _SPLITS[i], ("seg", "pid"))) for i, _, path in chosen]
+        )
         return dataclasses.replace(data, class_names=_class_names([s[2] for s in shards]))
 
 
@@ -120,16 +122,18 @@ def load_scanobjectnn(
     check_split(split, prefixes)
     folder = folder / "main_split" if (folder / "main_split").is_dir() else folder
     paths = {s: folder / f"{prefix}_objectdataset{suffix}.h5" for s, prefix in prefixes.items()}
-    data = concatenate([(p, _load(p, s, "mask")) for s, p in paths.items() if split in (None, s)])
+    data = concatenate(
+        [(p, _load(p, s, ("mask",))) for s, p in paths.items() if split in (None, s)]
+    )
     parts = None if data.parts is None else (data.parts != -1).astype(np.int64)
     with naming(folder):
         return dataclasses.replace(data, class_names=_SCAN_CLASSES, parts=parts)
 
 
-def _load(path: Path, split: str, parts_key: str) -> CloudSet:
+def _load(path: Path, split: str, parts_keys: tuple[str, ...]) -> CloudSet:
     with _opened(path) as file:
         points = stored_points(_read(file, "data"), "data")
-        parts = stored_labels(_read(file, parts_key), parts_key) if parts_key in file else None
+        parts = next((stored_labels(_read(file, k), k) for k in parts_keys if k in file), None)
         return CloudSet(points, _labels(file), None, 1, np.repeat(split, len(points)), parts)
 
 
@@ -172,7 +176,7 @@ def _opened(path: Path) -> Iterator[h5py.File]:
 
 
 def _read(file: h5py.File, key: str) -> np.ndarray:
-    """Read an array whose every value lies in this file: HDF5 makes up those that are missing."""
+    """Read an array that this file stores in full. HDF5 would fill in missing values silently."""
     link = file.get(key, getlink=True)
     if link is None:
         raise ValueError(f"expected an array named {key!r}, got {list(file)}")
@@ -184,5 +188,5 @@ def _read(file: h5py.File, key: str) -> np.ndarray:
     else:
         chunks = math.prod(-(-n // c) for n, c in zip(array.shape, array.chunks, strict=True))
         check_promise(chunks, array.id.get_num_chunks(), f"chunks of {key!r}")
-    check_size(array.nbytes, repr(key))
+    check_size(array.size, f"numbers in {key!r}")
     return array[()]

@@ -8,8 +8,8 @@ import numpy as np
 from pointcloud_manifold._validation import RandomState, as_generator
 from pointcloud_manifold.datasets._cloud_set import CloudSet
 from pointcloud_manifold.datasets._normalize import normalize
-from pointcloud_manifold.datasets._shape_sets import split_names
-from pointcloud_manifold.datasets._surfaces import (
+from pointcloud_manifold.datasets.synthetic._shape_sets import split_names
+from pointcloud_manifold.datasets.synthetic._surfaces import (
     CONE,
     CUBE,
     CYLINDER,
@@ -98,7 +98,7 @@ def make_part_set(
     Returns
     -------
     CloudSet
-        Centred clouds in the unit sphere, z up, all facing one way. The categories take turns.
+        Centred clouds in the unit sphere, z up, all facing one way. The categories alternate.
 
     Examples
     --------

@@ -1,0 +1,1 @@
+"""Loaders for the layouts of public data sets."""

@@ -1,0 +1,199 @@
+"""How a table is written, as its first lines show: separator, decimal mark, header and count."""
+
+import csv
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pointcloud_manifold.datasets.io._columns import UNIT, find_axes
+
+SEPARATORS = (";", "\t", "|", ",", " ")
+#: What was meant as a number, whether or not it can be read as one.
+NUMBER_LIKE = re.compile(
+    r"[-+\u2212(\[]*[.,]?\d|[-+]?(?:nan|inf)$|NA$|#[A-Z/0]+[!?]", re.IGNORECASE
+)
+#: A spreadsheet's error, such as "#REF!", starts like a comment and is none.
+COMMENT = re.compile(r"\s*(?:#(?![A-Z/0]+[!?]|N/A)|//|%)")
+#: A line that gives the number of points. Facial landmark files put "n_points:" before it.
+COUNT = re.compile(r"\s*(?:n_points:\s*)?(\d+)[\s,;|]*")
+
+#: So many rows are looked at to find the layout.
+_SAMPLE_ROWS = 100
+_INTEGER = re.compile(r"[-+]?\d+")
+_TWO_NUMBERS = re.compile(r"\d[^\d.]\D*\d")
+_NUMBER = re.compile(r"[-+\u2212]?(?:\d+(?:[.,']\d+|\s\d{3})*\.?|[.,]\d+)(?:[eE][-+]?\d+)?")
+#: Any white space, except a no-break space that may be a thousands separator.
+_BLANK = re.compile(r"(?!(?<=\d)[\xa0\u202f]\d{3}(?!\d))\s")
+#: A line such as "version: 1".
+_SETTING = re.compile(r"\s*[a-zA-Z_ ]+[:=]\s*\S+\s*")
+
+
+class Layout(NamedTuple):
+    """What the first lines of a table say about it."""
+
+    #: One character. A space stands for any run of spaces and tabs.
+    sep: str
+    #: The lines above the first row.
+    preamble: list[str]
+    #: A name for each field of a row. The list is empty if there is no header.
+    names: list[str]
+    #: The number of rows, if a line gives it.
+    n_rows: int | None
+    #: The fields of some of the first rows. All have the usual number of fields.
+    sample: list[list[str]]
+
+    def numeric(self) -> list[int]:
+        """Return the positions of the columns of numbers."""
+        columns = enumerate(zip(*self.sample, strict=True))
+        return [i for i, cells in columns if 2 * _n_numbers(cells) > sum(map(bool, cells))]
+
+
+def split(line: str, sep: str) -> list[str]:
+    """Return a line's fields, without their quotes and padding."""
+    line = _BLANK.sub(" ", line.strip()) if sep == " " else line
+    return [
+        field.strip() for field in next(csv.reader([line], delimiter=sep, skipinitialspace=True))
+    ]
+
+
+def find_layout(file: Iterable[str], sep: str | None, columns: Sequence | None) -> Layout:
+    """Read the first lines of a table, and return its layout."""
+    lines, filled = [], []
+    for line in file:
+        lines.append(line)
+        filled += [line] if _TWO_NUMBERS.search(line) and not COMMENT.match(line) else []
+        if len(filled) == _SAMPLE_ROWS:
+            break
+    if lines and re.match(r"(?i)\s*ncols\s", lines[0]):
+        raise ValueError("it is an ESRI ASCII grid of heights: convert it to XYZ, as GDAL can")
+    present = [s for s in SEPARATORS if s == " " or any(s in line for line in filled[-20:])]
+    sep = sep or max(present, key=lambda candidate: _score(filled, candidate))
+    rows = [row for row in (split(line, sep) for line in filled) if _n_numbers(row) >= 2]
+    if not rows or "\0" in lines[0][:9]:
+        raise ValueError(
+            "it holds no points: expected UTF-8 text (not UTF-16) with rows of two or more "
+            "numbers, separated by spaces, tabs, commas, semicolons or bars"
+        )
+    # Of equally frequent kinds of row, take the last: titles come first.
+    width, usual = statistics.mode((len(row), _n_numbers(row)) for row in reversed(rows))
+    sample = [row for row in rows if len(row) == width]
+
+    wanted = {column for column in columns or () if isinstance(column, str)}
+    names: list[str] = []
+    n_rows, start, names_axes = None, None, False
+    for number, line in enumerate(lines):
+        fields, is_comment = split(line, sep), COMMENT.match(line)
+        if len(fields) == width and _n_numbers(fields) >= usual:
+            start = number if start is None else start
+            break
+        found = _names(line, sep, sample)
+        if wanted <= set(found) if wanted else all(find_axes(found)[:2]):
+            if len(found) == width or not is_comment:  # All above the header was a title.
+                names, start, names_axes = found, None, True
+        elif (count := count_in(line, names)) is not None and start is None and n_rows is None:
+            n_rows = count
+        elif is_comment or _SETTING.fullmatch(line) or start is not None:
+            continue
+        elif count is not None or 2 * _n_numbers(fields) >= usual:
+            start = number  # It may be a damaged row, which must be refused and not skipped.
+        elif not names and len(found) == width and sum(map(bool, found)) >= max(2, width - 1):
+            names = found
+    assert start is not None
+    if (
+        not names_axes
+        and n_rows is None
+        and _is_numbered_header(lines[start], sep, sample, columns)
+    ):
+        names, start = split(lines[start], sep), start + 1
+    if len(names) not in (0, width) and (wanted or columns is None):
+        raise ValueError(
+            f"the header has {len(names)} names, {names[:20]}, but the rows have {width} fields: "
+            "if no comma in them is a decimal mark or a thousands separator, "
+            "pass the coordinates' positions as `columns`"
+        )
+    headers = [split(line, sep) for line in lines[:start]]
+    sample = [row for row in sample if row not in headers] or sample
+    return Layout(sep, lines[:start], names if len(names) == width else [], n_rows, sample)
+
+
+def count_in(line: str, names: Sequence[str]) -> int | None:
+    """Return the number of points that a line gives, if it is such a line."""
+    # Under a header such as ",x,y,z", the line "7,,," is a numbered row without coordinates.
+    may_count = not names or [0] in find_axes(names) or line.strip().isdecimal()
+    return int(match[1]) if (match := COUNT.fullmatch(line)) and may_count else None
+
+
+def find_decimal(numbers: list[str], sep: str) -> str:
+    """Return the decimal mark of `numbers`, unless it could as well be a thousands separator."""
+    mark = statistics.mode([max(".,", key=n.rfind) for n in numbers if {*n} & {*".,"}] or ["."])
+    marked = [number for number in numbers if mark in number]
+    # Spreadsheets write semicolons where the decimal mark is a comma, and points group thousands.
+    doubtful = (mark == "." and len(marked) < len(numbers)) if sep == ";" else mark == ","
+    if doubtful and marked and all(re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", n) for n in marked):
+        raise ValueError(
+            f"in {marked[0]!r}, {mark!r} may be a decimal mark or a thousands separator: "
+            f"pass decimal={mark!r}, or save the table without thousands separators"
+        )
+    return mark
+
+
+def _n_numbers(fields: Iterable[str]) -> int:
+    return sum(1 for field in fields if NUMBER_LIKE.match(field))
+
+
+def _score(lines: list[str], sep: str) -> tuple[int, int]:
+    """Rank a separator by how many numbers it makes of `lines`, and then by how few fields."""
+    fields = [field for line in lines[-20:] for field in split(line, sep) if field]
+    parts = [len(field.split(" ")) for field in fields if _NUMBER.fullmatch(field)]
+    # Between tabs, "6 280,5" counts twice, or spaces would win by cutting it at its thousands.
+    # Between commas it does not count, since it is the middle of "0,6 280,5".
+    return parts.count(1) if sep == "," else sum(parts), -len(fields)
+
+
+def _names(line: str, sep: str, sample: list[list[str]]) -> list[str]:
+    """Return what a line would call the columns if it were the header."""
+    line, width = re.sub(r"^\s*[#/%]+ +(?:\w+ ?[:=] )?|^//|^#(?=\w)", "", line), len(sample[0])
+    names = split(line, sep)
+    if len(names) != width and (sep == " " or len(names) == 1):
+        names = re.split(r"[\s,;]+", UNIT.sub("", line).replace('"', "").strip())
+    if not any(any(row[len(names) :]) for row in sample) and not any(names[width:]):
+        return (names + [""] * width)[:width]  # The header or the rows end in empty fields.
+    if len(names) == width - 1 and (
+        line.startswith('"') or [row[0] for row in sample[:2]] == ["1", "2"]
+    ):
+        return ["", *names]  # R does not name its column of row names.
+    # CloudCompare's names after X Y Z may hold spaces.
+    return names[:width] if sep == " " and names[:3] == ["X", "Y", "Z"] else names
+
+
+def _is_numbered_header(line: str, sep: str, sample: list, columns: Sequence | None) -> bool:
+    """Whether `line` is the header "0,1,2" that pandas writes for columns without names."""
+    fields = split(line, sep)
+    places = [i for i, field in enumerate(fields) if NUMBER_LIKE.match(field)]
+    numbers = tuple(fields[i] for i in places)
+    below = [row[i] for row in sample[1:] for i in places[:3] if row[i]]
+    if (
+        not below
+        or len(fields) != len(sample[0])
+        or numbers != tuple(map(str, range(max(2, len(places)))))
+    ):
+        return False
+    is_named = any(isinstance(column, str) for column in columns or ())
+    has_labels = any(
+        fields[i] and NUMBER_LIKE.match(sample[-1][i])
+        for i in range(len(fields))
+        if i not in places
+    )
+    # pandas writes a float with its decimal mark. Among few rows, "0 1 2" may have been typed.
+    is_unlike_rows = len(sample) > 10 and (
+        len(places) > 3 or not any(map(_INTEGER.fullmatch, below))
+    )
+    if is_named or not fields[0] or has_labels or is_unlike_rows:
+        return True
+    if columns is None:
+        raise ValueError(
+            f"the line {line.strip()!r} may be a header or a point: pass columns={numbers} if it "
+            f"names the columns, or columns={tuple(places)} if it is a point"
+        )
+    return False

@@ -1,0 +1,228 @@
+"""XYZ, PTS, TXT, CSV and other tables, which pandas parses."""
+
+import contextlib
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from pointcloud_manifold._validation import check_cloud_shape
+from pointcloud_manifold.datasets.io._checks import check_promise
+from pointcloud_manifold.datasets.io._columns import Columns, chosen_columns, named_columns, plain
+from pointcloud_manifold.datasets.io._layout import (
+    COMMENT,
+    Layout,
+    count_in,
+    find_decimal,
+    find_layout,
+    split,
+)
+from pointcloud_manifold.datasets.io._polygons import Geometry
+
+#: A point with its colour, opacity, normal and intensity has so many numbers.
+_WIDEST_POINT = 11
+#: Formats in which the first column is always x.
+_X_FIRST = (".xyzi", ".xyzn", ".xyzrgb", ".pwn", ".particles")
+_SPECIMEN = re.compile(r"(?:specimen|subject|individual|patient|sample|shape)(?:id|name|no)?|id")
+_MISSING = re.compile(r"|#?n/?a|null|[-+]?nan(?:\(\w*\))?|-?1\.#(?:qnan|ind)0*", re.IGNORECASE)
+#: A line is skipped as mere text unless it has a digit, a NUL or a spreadsheet's error value.
+_MAY_BE_ROW = re.compile(r"[\d\0]|#[A-Z]+[!?]")
+_SUMMARY = re.compile(r"\s*(?:(?:grand )?totals?|sum|mean|average):?\s*", re.IGNORECASE)
+
+
+def read_table(
+    path: Path, columns: Columns | None = None, decimal: str | None = None, sep: str | None = None
+) -> Geometry:
+    """Return the one cloud in a table."""
+    layout = read_layout(path, sep, columns)
+    chosen = coordinate_columns(layout, columns)
+    frame = read_frame(path, layout, chosen, decimal)
+    if columns is None and layout.names and (by := specimen_column(layout, frame)) is not None:
+        raise ValueError(
+            f"its column {layout.names[by]!r} names {frame[by].nunique():,} specimens: load them "
+            f"with load_table, or pass columns={chosen} to merge them into one cloud"
+        )
+    if columns is None and not layout.names:
+        _check_bare_numbers(frame, layout, path.suffix.lower())
+    return Geometry(np.stack([frame[column].to_numpy() for column in chosen], 1))
+
+
+def read_layout(path: Path, sep: str | None, columns: Columns | None) -> Layout:
+    """Return the layout of the table at `path`."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return find_layout(file, sep, columns)
+
+
+def coordinate_columns(
+    layout: Layout, columns: Columns | None, without: int | None = None
+) -> tuple[int, ...]:
+    """Return the columns asked for, or those named x, y and z, or the first three of numbers."""
+    names, numeric = layout.names, [column for column in layout.numeric() if column != without]
+    if columns is not None:
+        return chosen_columns(columns, names, len(layout.sample[0]))
+    if names and not names[0]:  # pandas and R leave their row numbers unnamed.
+        numeric = [column for column in numeric if column > 0]
+    advice = (
+        ": pass the coordinates' names or positions as `columns`, "
+        "or use load_table if each row is a specimen"
+    )
+    if names and {"0", "1"} <= set(names):
+        numeric = [column for column in numeric if names[column].isdecimal()]
+    elif names:
+        return named_columns(names, numeric, advice)
+    if not 2 <= len(numeric) <= _WIDEST_POINT:
+        raise ValueError(f"it has {len(numeric)} columns of numbers, and no header{advice}")
+    return tuple(numeric[:3])
+
+
+def specimen_column(layout: Layout, frame: pd.DataFrame) -> int | None:
+    """Return the column that divides the rows among several specimens, if the header has one."""
+    candidates = (i for i, name in enumerate(layout.names) if _SPECIMEN.fullmatch(plain(name)))
+    return next((i for i in candidates if 1 < frame[i].nunique() <= len(frame) / 3), None)
+
+
+def read_frame(
+    path: Path, layout: Layout, chosen: tuple[int, ...], decimal: str | None, as_text: bool = False
+) -> pd.DataFrame:
+    """Return all rows, with the `chosen` columns in float64: in a row, all finite or all NaN.
+
+    With `as_text`, the other columns are kept as written, so that a name "007" is not taken for 7.
+    """
+    decimal = decimal or find_decimal([r[i] for r in layout.sample for i in chosen], layout.sep)
+    frame = None if as_text else _with_pandas(path, layout, chosen, decimal)
+    promised = layout.n_rows
+    if frame is None:
+        frame, promised = _line_by_line(path, layout, chosen, decimal)
+    if promised is not None:
+        check_promise(promised, len(frame), "points")
+    last = frame[chosen[0]].last_valid_index()
+    for column, label in () if last is None else frame.loc[last].items():
+        if _SUMMARY.fullmatch(str(label)) and (frame[column] == label).sum() == 1 < len(frame):
+            raise ValueError(f"its last row, {label!r}, may sum up the others: remove or rename it")
+    return frame
+
+
+def _with_pandas(
+    path: Path, layout: Layout, chosen: tuple[int, ...], decimal: str
+) -> pd.DataFrame | None:
+    """Return the rows if all are sound and of one kind, and otherwise None."""
+    # To pandas, an open quote joins lines, so it would skip too many.
+    if layout.sep == decimal or any(line.count('"') % 2 for line in layout.preamble):
+        return None
+    try:
+        frame = pd.read_csv(
+            path,
+            sep=r"\s+" if layout.sep == " " else layout.sep,
+            decimal=decimal,
+            header=None,
+            skiprows=len(layout.preamble),
+            dtype=dict.fromkeys(chosen, np.float64),
+            encoding_errors="replace",
+        )
+    except (ValueError, OverflowError, IndexError):
+        return None
+    if frame.shape[1] != len(layout.sample[0]) or not set(chosen) <= set(layout.numeric()):
+        return None
+    # pandas pads a short row with NaN, and lets a stray quote swallow the rows after it.
+    last = max(i for i, cells in enumerate(zip(*layout.sample, strict=True)) if any(cells))
+    finite = np.array([np.isfinite(frame[column].to_numpy()) for column in chosen]).all(0)
+    doubtful = frame[~(finite & frame[last].notna().to_numpy())][list(chosen)]
+    texts = (frame[column].astype(str) for column in frame.select_dtypes(exclude="number"))
+    is_sound = doubtful.isna().all(axis=None) and not any("\n" in t.str.cat() for t in texts)
+    # Rows of bare separators must not count towards the promised number.
+    return frame if is_sound and layout.n_rows in (None, len(frame)) else None
+
+
+def _line_by_line(
+    path: Path, layout: Layout, chosen: tuple[int, ...], decimal: str
+) -> tuple[pd.DataFrame, int | None]:
+    """Return the rows and their promised number. Skip what is no row, and name a faulty line."""
+    rows, promised, width = [], layout.n_rows, len(layout.sample[0])
+    headers = [split(line, layout.sep) for line in layout.preamble]
+    lines = path.read_text("utf-8-sig", "replace").split("\n")
+    for number, line in enumerate(lines[len(headers) :], len(headers) + 1):
+        fields = split(line, layout.sep)
+        try:
+            rows += [_parse_row(fields, width, chosen, decimal)] if any(fields) else []
+        except ValueError as error:
+            if promised is not None and (count := count_in(line, layout.names)) is not None:
+                promised += count  # Another scan follows.
+            elif _MAY_BE_ROW.search(line) and not COMMENT.match(line) and fields not in headers:
+                raise ValueError(f"line {number:,}, {line[:80]!r}: {error}") from None
+    frame = pd.DataFrame(rows, columns=range(width))
+    return frame.astype(dict.fromkeys(chosen, np.float64)), promised
+
+
+def _parse_row(fields: list[str], width: int, chosen: tuple[int, ...], decimal: str) -> list:
+    if len(fields) < width or any(fields[width:]):
+        raise ValueError(
+            f"expected {width} fields, got {len(fields)}: "
+            "the file is cut short, or its rows are not all of one kind"
+        )
+    numbers = {column: _parse_number(fields[column], decimal) for column in chosen}
+    if not all(map(math.isfinite, numbers.values())) and not all(map(math.isnan, numbers.values())):
+        raise ValueError("a coordinate is missing, NaN or infinite; expected all finite or all NaN")
+    return [numbers.get(column, field) for column, field in enumerate(fields[:width])]
+
+
+def _parse_number(field: str, decimal: str) -> float:
+    with contextlib.suppress(ValueError):
+        if ("," if decimal == "." else ".") not in field and "_" not in field:
+            return float(field.replace(decimal, ".").replace("\N{MINUS SIGN}", "-"))
+    if _MISSING.fullmatch(field):
+        return math.nan
+    raise ValueError(
+        f"expected a number with the decimal mark {decimal!r} and no thousands separator, "
+        f"got {field[:40]!r}"
+    )
+
+
+def counts_rows(values: pd.Series) -> bool:
+    """Whether `values` are whole numbers that rise by one from each row to the next."""
+    numbers = pd.to_numeric(values, errors="coerce").to_numpy()
+    return len(numbers) >= 3 and numbers[0] % 1 == 0 and bool((np.diff(numbers) == 1).all())
+
+
+def _check_bare_numbers(frame: pd.DataFrame, layout: Layout, suffix: str) -> None:
+    """Refuse a table without a header whose first three columns of numbers may not be a point."""
+    numeric, sample = layout.numeric(), layout.sample
+    if_points = f"pass columns={tuple(numeric[:3])}"
+    check_cloud_shape((len(frame), len(numeric)), "the table")
+    tags = sorted({row[0] for row in sample})
+    if len(tags) > 1 and all(re.fullmatch("[a-z]{1,2}", tag) for tag in tags):
+        raise ValueError(
+            f"its rows are tagged {', '.join(tags)}, as in OBJ or Hoppe's A3D format, where only "
+            f"one kind are points: keep only those rows, or {if_points} if all are points"
+        )
+    values = (
+        pd.DataFrame(sample)[numeric]
+        .replace(",", ".", regex=True)
+        .apply(pd.to_numeric, errors="coerce")
+        .to_numpy()
+    )
+    if frame.shape == values.shape == (4, 4) and values[3].tolist() == [0, 0, 0, 1]:
+        raise ValueError(
+            "it looks like a 4 x 4 transformation matrix: leave it out of a folder with `pattern`, "
+            f"or {if_points} if it holds four points"
+        )
+    is_whole = (~(values % 1 > 0)).all(0).tolist()
+    # In "1,05,2,25,-3,5", a padded number or a negative colour gives decimal commas away.
+    hints = (
+        re.match(r"(-?\d+,\d+,)*-?\d+,0\d|(-?\d+,\d+,){2}-\d+,\d+$", ",".join(row))
+        for row in sample
+    )
+    if layout.sep == "," and all(is_whole) and len(numeric) % 2 == 0 and any(hints):
+        raise ValueError(
+            f"in rows such as {','.join(sample[0])[:80]!r} some commas may be decimal marks: "
+            f"save the table with another separator, or {if_points} if none is"
+        )
+    is_standard = suffix in _X_FIRST or (suffix == ".pts" and layout.n_rows is not None)
+    if is_standard or len(numeric) < (4 if suffix == ".xyz" else 3):
+        return
+    if counts_rows(frame[numeric[0]]) or is_whole[:4] == [True, False, False, False]:
+        raise ValueError(
+            "the first column may number the points or the specimens, and no header says: pass "
+            f"columns={tuple(numeric[1:4])} if it does, or {if_points} if it is x"
+        )
