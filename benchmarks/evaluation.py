@@ -1,32 +1,12 @@
-"""The linear SVM against LinearSVC, and the nearest class against measuring every pair.
+"""The search for the nearest class, against measuring the Chamfer distance of every pair.
 
-python benchmarks/evaluation.py [codes.npz]   # optional arrays 'codes' (N, dim) and 'labels'
+python benchmarks/evaluation.py
 """
-
-import sys
 
 import numpy as np
 from common import timed, warm_allocator
-from sklearn.svm import LinearSVC
 
 import pointcloud_manifold as pcm
-
-
-def made_codes(rng, n_codes=9843, dim=512, n_classes=40):
-    """Overlapping classes, off the origin and with a falling spectrum, of ModelNet40's size."""
-    labels = rng.integers(n_classes, size=n_codes)
-    codes = 0.2 * rng.normal(size=(n_classes, dim))[labels] + rng.normal(size=(n_codes, dim))
-    return codes / np.arange(1, dim + 1) ** 0.7 @ rng.normal(size=(dim, dim)) / 5 + 0.5, labels
-
-
-def svm(codes, labels):
-    data, transfer = (codes, labels, codes, labels), pcm.learning.svm_transfer
-    base, model = timed(lambda: LinearSVC().fit(codes, labels))
-    seconds, score = timed(lambda: transfer(*data, protocol="paper"))
-    agreement = np.mean(score.predictions == model.predict(codes))
-    print(f"SVM on {codes.shape} codes, C = 1: {seconds:.1f} s, {base / seconds:.1f}x LinearSVC")
-    print(f"  {agreement:.2%} of the predictions agree")
-    print(f"  with C validated: {timed(lambda: transfer(*data))[0]:.1f} s")
 
 
 def nearest(rng, n_train=2000, n_queries=1000, n_checked=10):
@@ -46,7 +26,4 @@ def nearest(rng, n_train=2000, n_queries=1000, n_checked=10):
 
 if __name__ == "__main__":
     warm_allocator()
-    rng = np.random.default_rng(0)
-    given = np.load(sys.argv[1]) if sys.argv[1:] else None
-    svm(*(made_codes(rng) if given is None else (given["codes"], given["labels"])))
-    nearest(rng)
+    nearest(np.random.default_rng(0))

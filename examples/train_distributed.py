@@ -3,7 +3,7 @@ Train on several GPUs or machines
 =================================
 
 A regularized autoencoder on synthetic shapes. Every rank runs this whole script, and trains on
-its share of each batch. If the run is killed, the same command goes on from its checkpoint.
+its share of each batch. If the run is killed, the same command resumes from its checkpoint.
 
 .. code-block:: sh
 

@@ -1,9 +1,10 @@
 """The point cloud autoencoder, as a scikit-learn estimator."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
@@ -11,24 +12,16 @@ from pointcloud_manifold._validation import PathLike, RandomState
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.learning._estimator import CodeEstimator
-from pointcloud_manifold.learning._initial import start_well
-from pointcloud_manifold.learning._networks import DEFAULT_WIDTHS, Blueprint
+from pointcloud_manifold.learning._networks import DEFAULT_WIDTHS, NetworkSpec, initialize_weights
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._presets import preset_parameters
-from pointcloud_manifold.learning._reconstruction import LossSettings, Reconstruction
-from pointcloud_manifold.learning.clouds import as_data_set, check_up_axis
-from pointcloud_manifold.learning.tensor_file import read_file, write_file
-from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, Plan
+from pointcloud_manifold.learning._reconstruction import Reconstruction
+from pointcloud_manifold.learning._units import Units
+from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation
+from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.run import start_run
 from pointcloud_manifold.nn import Augmentation
-from pointcloud_manifold.ops.runtime.scaling import safe_unit
-
-if TYPE_CHECKING:
-    from pointcloud_manifold.geometry import LatentSpace
-
-_FILE_KIND = "saved PointCloudAutoencoder"
-#: Points that `score` decodes at once.
-_POINTS_PER_CHUNK = 2**21
+from pointcloud_manifold.ops.runtime.chunks import map_chunks
 
 
 class PointCloudAutoencoder(CodeEstimator):
@@ -65,8 +58,8 @@ class PointCloudAutoencoder(CodeEstimator):
     regularizer_weight : float, optional
         By default the regularizer's ``default_weight``. At 0 the distortion is only recorded.
     weight_unit : {"spread", "bandwidth"}, default="spread"
-        The unit of length of the loss in which `regularizer_weight` stands: the data's standard
-        deviation per coordinate, or `bandwidth_`.
+        The unit in which the loss measures lengths when `regularizer_weight` is given: the data's
+        standard deviation per coordinate, or `bandwidth_`.
     regularizer_options : dict, optional
         The regularizer's ``form``, ``scale_free``, ``mixup`` and ``n_samples``.
     augmentation : pointcloud_manifold.nn.Augmentation, optional
@@ -77,7 +70,7 @@ class PointCloudAutoencoder(CodeEstimator):
     n_epochs : int, optional
         Passes over the clouds in full batches, in place of `n_steps`.
     batch_size : int, default=16
-        Of all ranks together.
+        The number of clouds in a step, on all ranks together.
     learning_rate : float, default=0.002
     schedule : {"linear", "constant"}, default="linear"
         "linear" rises to `learning_rate` for 5% of the steps and then falls to zero.
@@ -94,9 +87,9 @@ class PointCloudAutoencoder(CodeEstimator):
     validate_every : int, optional
         In steps; by default each epoch. The last step is always validated.
     checkpoint_dir : str or path, optional
-        Keeps the run's latest state, from which the same call of `fit` goes on.
+        A folder for the run's latest state. The same call of `fit` resumes from it.
     checkpoint_every : int, default=500
-        In steps. The last step is always kept.
+        In steps. The last step is always saved.
     accelerator : str, default="cpu"
         As in Lightning: "cpu", "cuda", "auto" and others.
     devices : int, list of int or "auto", default=1
@@ -106,7 +99,7 @@ class PointCloudAutoencoder(CodeEstimator):
         Of the networks in training. The losses have at least single precision.
     progress_bar : bool, default=True
     random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
-        Decides every draw of a fit, also those of dropout in your own modules.
+        Seeds all random numbers of a fit, including those of dropout in your own modules.
 
     Attributes
     ----------
@@ -146,6 +139,7 @@ class PointCloudAutoencoder(CodeEstimator):
     True
     """
 
+    _FILE_KIND = "saved PointCloudAutoencoder"
     _CURVES = CodeEstimator._CURVES | {"distortion": "distortion_curve_"}
 
     distortion_curve_: np.ndarray | None
@@ -235,6 +229,8 @@ class PointCloudAutoencoder(CodeEstimator):
 
         Raises
         ------
+        ValueError
+            If a cloud holds a no-data point, such as -9999, far from all its other points.
         FloatingPointError
             If training diverges.
 
@@ -248,22 +244,23 @@ class PointCloudAutoencoder(CodeEstimator):
         [2, 4]
         """
         parameters = self.get_params(deep=False)
-        plan, settings = Plan(parameters), LossSettings(parameters)
-        data = as_data_set(clouds, "clouds")
-        check_up_axis(clouds, settings.augmentation)
-        blueprint = Blueprint.of(parameters, data.shape[1], data.shape[2])
-        with start_run(self, plan, data, validation_clouds) as run:
-            units, data, held = run.standardized()
-            bandwidth = med_bandwidth(run.clouds, k=settings.k)
-            encoder, decoder = networks = blueprint.build(parameters, plan.dtype, run.generator)
-            for part, network in {"encoder": encoder, "decoder": decoder}.items():
-                if part not in blueprint.own:
-                    start_well(network, data, run.generator)
-            n_decoded = blueprint.try_out(encoder, decoder, data, run.seed)
-            sizes = blueprint.latent_dim, run.team.size
-            objective = Reconstruction(networks, settings, float(units.scale), bandwidth, *sizes)
+        config, data = TrainingConfig(parameters), as_data_set(clouds, "clouds")
+        check_augmentation(self.augmentation, clouds)
+        spec = NetworkSpec.of(parameters, *data.shape[1:])
+        with start_run(self, config, data, validation_clouds) as run:
+            units, bandwidth = Units.of(run.clouds), med_bandwidth(run.clouds, k=self.k)
+            data = units.remove(run.clouds, config.dtype)
+            held = None if run.held is None else units.remove(run.held, config.dtype)
+            networks = spec.build(parameters, config.dtype, run.generator)
+            for part, network in zip(("encoder", "decoder"), networks, strict=True):
+                if part not in spec.own:
+                    initialize_weights(network, data, run.generator)
+            n_points = spec.try_networks(*networks, data, run.seed)
+            objective = Reconstruction(
+                networks, parameters, float(units.scale), bandwidth, run.fabric.world_size
+            )
             curves = run.train(objective, data, held)
-        return self._adopt(blueprint, encoder, decoder, units, bandwidth, n_decoded, curves)
+        return self._set_fitted(spec, networks, units, bandwidth, n_points, curves)
 
     def transform(self, clouds: Tensor | ArrayLike) -> np.ndarray:
         """Encode clouds.
@@ -334,66 +331,11 @@ class PointCloudAutoencoder(CodeEstimator):
         >>> model.score(clouds + 5) < model.score(clouds) < 0
         True
         """
-        data, total = as_data_set(self._as_in_fit(clouds), "clouds"), 0.0
-        unit = safe_unit(float(self.encoder_.units.scale))
-        for chunk in data.split(max(1, _POINTS_PER_CHUNK // max(self.n_points_, data.shape[1]))):
-            decoded = self._decode(self._encode(chunk))
-            total += float(chamfer(decoded / unit, chunk / unit).double().sum())
-        return -total / len(data) * unit**2
-
-    def save(self, path: PathLike) -> None:
-        """Write the fitted model to one safetensors file, replacing `path` atomically.
-
-        Parameters
-        ----------
-        path : str or path
-        """
-        write_file(path, _FILE_KIND, *self._contents())
-
-    @classmethod
-    def load(
-        cls,
-        path: PathLike,
-        *,
-        encoder: nn.Module | None = None,
-        decoder: nn.Module | None = None,
-        augmentation: Augmentation | None = None,
-    ) -> Self:
-        """Return the model that :meth:`save` wrote. Nothing is unpickled.
-
-        Parameters
-        ----------
-        path : str or path
-        encoder, decoder : torch.nn.Module, optional
-            If the model had your own: modules built the same way. Copies get the saved weights.
-        augmentation : pointcloud_manifold.nn.Augmentation, optional
-            If the model had one of your own subclass.
-
-        Returns
-        -------
-        PointCloudAutoencoder
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import tempfile
-        >>> from pointcloud_manifold.learning import PointCloudAutoencoder
-        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
-        >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     model.save(f"{folder}/model.safetensors")
-        ...     loaded = PointCloudAutoencoder.load(f"{folder}/model.safetensors")
-        >>> np.allclose(loaded.transform(clouds), model.transform(clouds))
-        True
-        """
-        modules = {"encoder": encoder, "decoder": decoder, "augmentation": augmentation}
-        with read_file(path, _FILE_KIND) as (header, tensors):
-            return cls._from_contents(header, tensors, modules)
-
-    @property
-    def latent_space_(self) -> "LatentSpace":
-        """The codes as a geomstats manifold, with the Fisher metric pulled back by `decoder_`.
-
-        It is built on first use, which imports geomstats.
-        """
-        return self._pulled_back_space()
+        data = as_data_set(clouds, "clouds")
+        errors = map_chunks(
+            lambda part, codes: chamfer(self._decode(codes), part),
+            data,
+            torch.from_numpy(self._encode(data)),
+            entries_each=self.n_points_ * self.ambient_dim_,
+        )
+        return -float(errors.double().mean())

@@ -21,7 +21,7 @@ from pointcloud_manifold.nn import IsometricRegularizer
 class IsometricCallback(Callback):
     """Add the isometric regularizer to the loss of any Lightning autoencoder.
 
-    The callback notes the codes that ``training_step`` first gives to the decoder, and adds the
+    The callback captures the codes that ``training_step`` first gives to the decoder, and adds the
     regularizer at those codes to the loss before the backward pass. The module's own logged loss
     stays without it. It logs ``isometry/distortion`` and ``isometry/condition_number``. Where the
     regularizer never forms G, the latter is measured at one code, at the end of each epoch.
@@ -60,10 +60,8 @@ class IsometricCallback(Callback):
     ) -> None:
         self.regularizer = IsometricRegularizer(bandwidth, **options)
         if weight is None:
-            self.regularizer.default_weight(1)  # It says now if there is none.
+            self.regularizer.default_weight(1)  # Raise early if there is no default weight.
         self.weight = None if weight is None else check_not_negative(weight, "weight")
-        if not isinstance(decoder, str):
-            raise ValueError(f"decoder must be an attribute's name, got {type(decoder).__name__}")
         self.decoder = decoder
         self._seed, self._calls = int(as_generator(random_state).integers(2**62)), 0
         self._hook: RemovableHandle | None = None
@@ -71,15 +69,15 @@ class IsometricCallback(Callback):
         self._last_code: Tensor | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place in the random stream."""
+        """Return the position in the random stream, for Lightning's checkpoint."""
         return {"seed": self._seed, "calls": self._calls}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from that place."""
+        """Resume from that position."""
         self._seed, self._calls = state_dict["seed"], state_dict["calls"]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Refuse a module that this callback cannot serve."""
+        """Refuse manual optimization, under which Lightning has no loss to add to."""
         if not pl_module.automatic_optimization:
             raise ValueError(
                 "IsometricCallback needs automatic optimization: under manual optimization, add "
@@ -89,9 +87,9 @@ class IsometricCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        """Begin to watch the decoder."""
+        """Register a hook on the decoder that captures the codes that it is given."""
         decoder = self._find_decoder(pl_module)
-        self._hook = decoder.register_forward_pre_hook(self._note_codes, with_kwargs=True)
+        self._hook = decoder.register_forward_pre_hook(self._capture_codes, with_kwargs=True)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -102,8 +100,8 @@ class IsometricCallback(Callback):
                 f"training_step must call {self.decoder!r} on the codes, with gradients, but did "
                 "not: pass the name of the module that decodes as decoder="
             )
-        draws = np.random.default_rng([self._seed, self._calls])
-        term = self.regularizer(self._find_decoder(pl_module), self._codes, draws)
+        rng = np.random.default_rng([self._seed, self._calls])
+        term = self.regularizer(self._find_decoder(pl_module), self._codes, rng)
         dim = self._codes.shape[1]
         term = term * (self.regularizer.default_weight(dim) if self.weight is None else self.weight)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -113,13 +111,13 @@ class IsometricCallback(Callback):
         self._last_code, self._codes = None if logged else self._codes.detach()[:1], None
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        """Stop watching, so that the module is as it was."""
-        self._release()
+        """Remove the hook, so that the module is as it was."""
+        self._remove_hook()
         self._calls += 1
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:
-        """Stop watching."""
-        self._release()
+        """Remove the hook."""
+        self._remove_hook()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Log the condition number, if the steps did not."""
@@ -133,7 +131,7 @@ class IsometricCallback(Callback):
     def _find_decoder(self, pl_module: LightningModule) -> nn.Module:
         try:
             decoder = operator.attrgetter(self.decoder)(pl_module)
-        except AttributeError:
+        except (AttributeError, TypeError):
             decoder = None
         if not isinstance(decoder, nn.Module):
             names = ", ".join(repr(name) for name, _ in pl_module.named_children())
@@ -143,7 +141,7 @@ class IsometricCallback(Callback):
             )
         return decoder
 
-    def _note_codes(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    def _capture_codes(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if self._codes is None and torch.is_grad_enabled():
             inputs = [*args, *kwargs.values()]
             if len(inputs) != 1:
@@ -152,7 +150,7 @@ class IsometricCallback(Callback):
                 )
             self._codes = inputs[0].clone()  # The decoder may work in place.
 
-    def _release(self) -> None:
+    def _remove_hook(self) -> None:
         if self._hook is not None:
             self._hook.remove()
         self._hook = self._codes = None
@@ -161,6 +159,6 @@ class IsometricCallback(Callback):
 def _log(module: LightningModule, regularizer: nn.Module, name: str, **options: Any) -> bool:
     """Log an attribute of the regularizer, and say whether it had a value."""
     if (value := getattr(regularizer, name)) is not None:
-        # Lightning reduces a tensor where it lies, and NCCL takes none from the CPU.
+        # Lightning reduces a tensor on its own device, and NCCL cannot reduce CPU tensors.
         module.log(f"isometry/{name}", value.to(module.device), batch_size=1, **options)
     return value is not None

@@ -1,52 +1,41 @@
 """The Wasserstein embedding, as a scikit-learn transformer."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import (
     PathLike,
     RandomState,
+    as_shaped,
+    as_tensor,
+    check_choice,
+    check_flag,
     check_not_negative,
     check_positive,
     flatten_batches,
 )
 from pointcloud_manifold.distances import slicing_directions
 from pointcloud_manifold.fisher import med_bandwidth
-from pointcloud_manifold.learning._contrast import (
-    Contrast,
-    EmbeddingBlueprint,
-    check_company,
-    known_classes,
-    mean_radius,
-    papers_views,
-)
+from pointcloud_manifold.fisher.matching import match_rows
+from pointcloud_manifold.learning._contrast import Contrast
 from pointcloud_manifold.learning._estimator import CodeEstimator
-from pointcloud_manifold.learning._interpolation import code_path
+from pointcloud_manifold.learning._networks import EmbeddingSpec
 from pointcloud_manifold.learning._parameters import keep_arguments
-from pointcloud_manifold.learning.clouds import as_data_set, check_up_axis
-from pointcloud_manifold.learning.tensor_file import read_file, write_file
-from pointcloud_manifold.learning.training.config import (
-    DEFAULT_STEPS,
-    Plan,
-    check_augmentation,
-)
+from pointcloud_manifold.learning._units import Units, check_output
+from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation
+from pointcloud_manifold.learning.labels import as_classes
+from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.run import start_run
-from pointcloud_manifold.learning.units import check_output
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss
 from pointcloud_manifold.nn.losses.contrastive import code_features
 from pointcloud_manifold.ops.layers.pooling import winning_rows
-
-if TYPE_CHECKING:
-    from pointcloud_manifold.geometry import LatentSpace
-
-_FILE_KIND = "saved WassersteinEmbedding"
+from pointcloud_manifold.ops.runtime.chunks import map_chunks
 
 
 class WassersteinEmbedding(CodeEstimator):
@@ -71,7 +60,7 @@ class WassersteinEmbedding(CodeEstimator):
     temperature : float, optional
         As for the loss.
     supervised : bool, default=False
-        Whether :meth:`fit` uses its labels, to draw all clouds of a class together.
+        Whether :meth:`fit` uses its labels, to pull the codes of each class together.
     augmentation : pointcloud_manifold.nn.Augmentation, optional
         Makes the views, in the data's units. By default it scales by 0.8 to 1.25, jitters by 0.01
         of the clouds' mean radius, and turns clouds of two or three dimensions: about the `up_axis`
@@ -88,7 +77,7 @@ class WassersteinEmbedding(CodeEstimator):
     encoder, decoder : torch.nn.Module, optional
         Replace either network, as for :class:`PointCloudAutoencoder`.
     batch_size : int, default=32
-        Clouds of all ranks together, each with two views. At least 2.
+        The number of clouds in a step, on all ranks together. Each has two views. At least 2.
     learning_rate : float, default=0.005
     n_steps, n_epochs, schedule, betas, weight_decay, k
         As for :class:`PointCloudAutoencoder`.
@@ -128,7 +117,8 @@ class WassersteinEmbedding(CodeEstimator):
     (12, 16)
     """
 
-    _BLUEPRINT = EmbeddingBlueprint
+    _FILE_KIND = "saved WassersteinEmbedding"
+    _SPEC = EmbeddingSpec
     _CURVES = CodeEstimator._CURVES | {"chamfer": "chamfer_curve_"}
 
     chamfer_curve_: np.ndarray | None
@@ -196,45 +186,49 @@ class WassersteinEmbedding(CodeEstimator):
 
         Raises
         ------
+        ValueError
+            If a cloud holds a no-data point, such as -9999, far from all its other points.
         FloatingPointError
             If training diverges.
         """
         parameters = self.get_params(deep=False)
-        plan, data = Plan(parameters), as_data_set(clouds, "clouds")
-        augmentation, k = check_augmentation(self.augmentation), check_positive(self.k, "k")
-        weight = check_not_negative(self.reconstruction_weight, "reconstruction_weight")
-        if weight > 1:
+        config, data = TrainingConfig(parameters), as_data_set(clouds, "clouds")
+        check_augmentation(self.augmentation, clouds)
+        k = check_positive(self.k, "k")
+        if (weight := check_not_negative(self.reconstruction_weight, "reconstruction_weight")) > 1:
             raise ValueError(f"reconstruction_weight must be at most 1, got {weight:g}")
-        _, n_points, dim = data.shape
-        blueprint = EmbeddingBlueprint.of(parameters, n_points if weight else 0, dim)
-        sliced: Any = {"ground_dim": self.ground_dim, "n_projections": self.n_projections}
-        loss = ContrastiveLoss(self.metric, self.temperature, **sliced)
-        loss.check_length(blueprint.latent_dim, "latent_dim")
-        known = known_classes(self.supervised, y, len(data), validation_clouds, validation_labels)
-        check_up_axis(clouds, augmentation)
+        spec = EmbeddingSpec.of(parameters, data.shape[1] if weight else 0, data.shape[2])
+        loss = ContrastiveLoss(
+            self.metric,
+            self.temperature,
+            ground_dim=self.ground_dim,
+            n_projections=self.n_projections,
+        )
+        loss.check_length(spec.latent_dim, "latent_dim")
+        classes, held_classes = self._classes(y, len(data), validation_labels, validation_clouds)
         up_axis = getattr(clouds, "up_axis", None)
-        up_axis = 2 if up_axis is None or augmentation is not None else int(up_axis)
-        with start_run(self, plan, data, validation_clouds, **known, up_axis=up_axis) as run:
-            check_company(plan.batch_size, run.clouds, run.held)
-            (units, data, held), radius = run.standardized(), mean_radius(run.clouds)
+        up_axis = 2 if up_axis is None or self.augmentation is not None else int(up_axis)
+        inputs = {"y": classes, "validation_labels": held_classes, "up_axis": up_axis}
+        with start_run(self, config, data, validation_clouds, **inputs) as run:
+            _check_batches(config.batch_size, run.clouds, run.held)
+            units, radius = Units.of(run.clouds), _mean_radius(run.clouds)
             bandwidth = med_bandwidth(run.clouds, k=k) if weight else None
-            encoder, decoder = networks = blueprint.build(parameters, plan.dtype, run.generator)
-            n_decoded = blueprint.try_out(encoder, decoder, data, run.seed)
+            data = units.remove(run.clouds, config.dtype)
+            held = None if run.held is None else units.remove(run.held, config.dtype)
+            networks = spec.build(parameters, config.dtype, run.generator)
+            n_points = spec.try_networks(*networks, data, run.seed)
             labels = None
-            if known["y"] is not None:
-                trained, kept_out = run.split(known["y"])
-                given = known["validation_labels"]
-                labels = trained, kept_out if given is None else given
-            views = augmentation or papers_views(radius, dim, up_axis)
+            if classes is not None:
+                held_classes = classes[run.held_rows] if held_classes is None else held_classes
+                labels = classes[run.rows], held_classes
+            views = self.augmentation or _default_views(radius, spec.ambient_dim, up_axis)
             objective = Contrast(networks, loss, weight, views, float(units.scale), radius, labels)
-            objective.synchronize(run.team.size > 1)
+            objective.synchronize(run.fabric.world_size > 1)
             curves = run.train(objective, data, held)
             objective.synchronize(False)
-        directions = None
-        if loss.metric == "sw2":
-            directions = slicing_directions(loss.n_projections, loss.ground_dim, run.seed)
-        self._adopt(blueprint, encoder, decoder, units, bandwidth, n_decoded, curves)
-        return self._adopt_metric(loss.metric, loss.ground_dim, directions)
+        directions = slicing_directions(loss.n_projections, loss.ground_dim, run.seed)
+        self._set_fitted(spec, networks, units, bandwidth, n_points, curves)
+        return self._set_metric(loss.metric, loss.ground_dim, directions)
 
     def transform(self, clouds: Tensor | ArrayLike) -> np.ndarray:
         """Return features whose Euclidean distance is the `metric` between the clouds' codes.
@@ -292,7 +286,6 @@ class WassersteinEmbedding(CodeEstimator):
         -------
         ndarray, shape (..., n_points, D)
         """
-        self._need_decoder()
         return self._decode(codes)
 
     def critical_points(self, clouds: Tensor | ArrayLike) -> np.ndarray:
@@ -325,7 +318,8 @@ class WassersteinEmbedding(CodeEstimator):
             counts = winners.new_zeros(chunk.shape[:2])
             return counts.scatter_add_(1, winners, torch.ones_like(winners))
 
-        data = self._as_in_fit(clouds)
+        check_is_fitted(self)
+        data = self.encoder_.as_input(clouds)
         return self.encoder_.in_chunks(data, data.shape[-2], count)
 
     def interpolate(
@@ -364,63 +358,99 @@ class WassersteinEmbedding(CodeEstimator):
         ((3, 16), True)
         """
         check_is_fitted(self)
-        sizes = self.latent_dim_, self.ground_dim_
-        return code_path(start, end, times, method, *sizes, lambda: self.latent_space_.metric)
+        check_choice(method, "method", ("straight", "barycentric", "fisher"))
+        batch, ends = flatten_batches(
+            start=(as_shaped(start, "start", (self.latent_dim_,)), 1),
+            end=(as_shaped(end, "end", (self.latent_dim_,)), 1),
+        )
+        a, b = (codes.detach().cpu().numpy() for codes in ends)
+        t = as_tensor(times, "times").detach().cpu().numpy().astype(a.dtype)
+        if t.ndim != 1 or ((t < 0) | (t > 1)).any():
+            raise ValueError(f"times must be a list of numbers from 0 to 1, got {t!r:.80}")
+        path = (1 - t[:, None]) * a[:, None] + t[:, None] * b[:, None]
+        if method == "barycentric":
+            for codes, first, last in zip(path, a, b, strict=True):
+                codes[:] = _barycentric_path(first, last, t, self.ground_dim_)
+        if method == "fisher" and path.size:
+            path[:] = np.asarray(self.latent_space_.metric.geodesic(a, end_point=b)(t))
+        return path.reshape(*batch, *path.shape[1:])
 
-    def save(self, path: PathLike) -> None:
-        """Write the fitted model to one safetensors file, replacing `path` atomically.
+    def _classes(
+        self, labels: Any, count: int, held_labels: Any, held: Any
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Return the class indices of the clouds and the validation clouds, where they are used."""
+        if not check_flag(self.supervised, "supervised"):
+            return None, None
+        classes = torch.from_numpy(as_classes(labels, "y", count, at_least=2)[1])
+        if held is None:
+            return classes, None
+        return classes, torch.from_numpy(as_classes(held_labels, "validation_labels", len(held))[1])
 
-        Parameters
-        ----------
-        path : str or path
-        """
-        header, tensors = self._contents()
-        header |= {"metric": self.metric_, "ground_dim": self.ground_dim_}
-        if self.directions_ is not None:
-            tensors["directions"] = torch.tensor(self.directions_)
-        write_file(path, _FILE_KIND, header, tensors)
-
-    @classmethod
-    def load(
-        cls,
-        path: PathLike,
-        *,
-        encoder: nn.Module | None = None,
-        decoder: nn.Module | None = None,
-        augmentation: Augmentation | None = None,
-    ) -> Self:
-        """Return the model that :meth:`save` wrote. Nothing is unpickled.
-
-        Parameters
-        ----------
-        path : str or path
-        encoder, decoder, augmentation : torch.nn.Module, optional
-            Your own, as for :meth:`PointCloudAutoencoder.load`.
-
-        Returns
-        -------
-        WassersteinEmbedding
-        """
-        modules = {"encoder": encoder, "decoder": decoder, "augmentation": augmentation}
-        with read_file(path, _FILE_KIND) as (header, tensors):
-            directions = tensors["directions"] if header["metric"] == "sw2" else None
-            model = cls._from_contents(header, tensors, modules)
-            return model._adopt_metric(header["metric"], header["ground_dim"], directions)
-
-    @property
-    def latent_space_(self) -> "LatentSpace":
-        """The codes as a geomstats manifold, with the Fisher metric pulled back by `decoder_`."""
-        self._need_decoder()
-        return self._pulled_back_space()
-
-    def _adopt_metric(self, metric: str, ground_dim: int, directions: Tensor | None) -> Self:
+    def _set_metric(self, metric: str, ground_dim: int, directions: Any) -> Self:
         self.metric_, self.ground_dim_ = metric, ground_dim
-        self.directions_ = None if directions is None else directions.numpy()
-        if directions is not None:
+        self.directions_ = directions.numpy() if metric == "sw2" else None
+        if metric == "sw2":
             self._n_features_out = self.latent_dim_ // ground_dim * len(directions)
         return self
 
-    def _need_decoder(self) -> None:
-        check_is_fitted(self)
-        if self.decoder_ is None:
-            raise NotFittedError("the model has no decoder: fit it with a reconstruction_weight")
+    def _contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        header, tensors = super()._contents()
+        if self.directions_ is not None:
+            tensors["directions"] = torch.tensor(self.directions_)
+        return header | {"metric": self.metric_, "ground_dim": self.ground_dim_}, tensors
+
+    @classmethod
+    def _from_contents(
+        cls, header: dict[str, Any], tensors: dict[str, Tensor], modules: Mapping[str, Any]
+    ) -> Self:
+        model = super()._from_contents(header, tensors, modules)
+        return model._set_metric(header["metric"], header["ground_dim"], tensors.get("directions"))
+
+
+def _check_batches(batch_size: int, clouds: Tensor, held: Tensor | None) -> None:
+    """Refuse a run in which a cloud would be alone in its batch, with none to tell it from."""
+    if min(batch_size, len(clouds)) < 2:
+        raise ValueError(
+            "batch_size and the number of training clouds must be at least 2, to have "
+            f"clouds to tell apart, got {batch_size} and {len(clouds)}"
+        )
+    if held is not None and len(held) < 2:
+        raise ValueError(
+            "validation_clouds or validation_fraction must hold out at least 2 clouds, to "
+            "have clouds to tell apart, got 1"
+        )
+
+
+def _mean_radius(clouds: Tensor) -> float:
+    """Return the mean, over clouds ``(N, n, D)``, of the largest distance from their centroid."""
+    radii = map_chunks(
+        lambda part: (part - part.double().mean(1, keepdim=True)).norm(dim=2).amax(1),
+        clouds,
+        entries_each=clouds[0].numel(),
+    )
+    return float(radii.mean())
+
+
+def _default_views(radius: float, dim: int, up_axis: int) -> Augmentation:
+    """Return the augmentation of Katageri et al., with its jitter scaled to clouds of `radius`."""
+    return Augmentation(up_axis if dim == 3 else 2, dim in (2, 3), (0.8, 1.25), 0.01 * radius)
+
+
+def _barycentric_path(
+    start: np.ndarray, end: np.ndarray, times: np.ndarray, ground_dim: int
+) -> np.ndarray:
+    """Return the W2 barycenters ``(T, latent_dim)`` of the atoms of two codes.
+
+    A barycenter is a set, but a decoder reads atoms in order. So each lists its atoms in the order
+    that is nearest to the straight line's at that time. At the ends, those are the given orders.
+    """
+    if len(start) % ground_dim:
+        raise ValueError(f"latent_dim must be a multiple of {ground_dim=}, got {len(start)}")
+    a, b, frame = start.reshape(-1, ground_dim), end.reshape(-1, ground_dim), np.eye(ground_dim)
+    rows_of_a, rows_of_b = match_rows(a, b, frame)
+    path = np.empty((len(times), *a.shape), a.dtype)
+    for atoms, t in zip(path, times, strict=True):
+        barycenter = (1 - t) * a[rows_of_a] + t * b[rows_of_b]
+        rows, places = match_rows(barycenter, (1 - t) * a + t * b, frame)
+        atoms[places] = barycenter[rows]
+    return path.reshape(len(times), len(start))

@@ -1,6 +1,7 @@
-"""What the estimators of codes share once they are fitted: networks in units, and files."""
+"""What the autoencoder and the embedding share once they are fitted, including their files."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -8,14 +9,16 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from pointcloud_manifold._validation import as_cloud, as_shaped
-from pointcloud_manifold.learning._networks import Blueprint
+from pointcloud_manifold._validation import PathLike, as_shaped
+from pointcloud_manifold.learning._networks import NetworkSpec, check_module_argument, load_weights
 from pointcloud_manifold.learning._parameters import parameters_as_json, parameters_from_json
-from pointcloud_manifold.learning.tensor_file import with_prefix
-from pointcloud_manifold.learning.units import DecoderInUnits, EncoderInUnits, Units
+from pointcloud_manifold.learning._units import DecoderInUnits, EncoderInUnits, Units
+from pointcloud_manifold.learning.tensor_file import read_file, with_prefix, write_file
+from pointcloud_manifold.nn import Augmentation
 
 if TYPE_CHECKING:
     from pointcloud_manifold.geometry import LatentSpace
@@ -24,8 +27,9 @@ if TYPE_CHECKING:
 class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """An encoder and, unless `n_points_` is zero, a decoder."""
 
-    _BLUEPRINT: ClassVar[type[Blueprint]] = Blueprint
-    #: The run's curves, and the attributes that hold them.
+    _FILE_KIND: ClassVar[str]
+    _SPEC: ClassVar[type[NetworkSpec]] = NetworkSpec
+    #: The names of the run's curves, and the attributes that hold them.
     _CURVES: ClassVar[dict[str, str]] = {
         "loss": "loss_curve_",
         "validation": "validation_curve_",
@@ -35,56 +39,107 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
     loss_curve_: np.ndarray
     validation_curve_: np.ndarray | None
     validation_steps_: np.ndarray | None
-    _latent_space: "LatentSpace | None"
+
+    @functools.cached_property
+    def latent_space_(self) -> "LatentSpace":
+        """The codes as a geomstats manifold, with the Fisher metric pulled back by `decoder_`.
+
+        It is built on first use, which imports geomstats.
+        """
+        self._check_has_decoder()
+        from pointcloud_manifold.geometry import LatentSpace, PointCloudStatisticalManifold
+
+        clouds = PointCloudStatisticalManifold(self.n_points_, self.ambient_dim_, self.bandwidth_)
+        return LatentSpace(self.decoder_, self.latent_dim_, clouds)
+
+    def save(self, path: PathLike) -> None:
+        """Write the fitted model to one safetensors file, replacing `path` atomically.
+
+        Parameters
+        ----------
+        path : str or path
+        """
+        check_is_fitted(self)
+        write_file(path, self._FILE_KIND, *self._contents())
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        encoder: nn.Module | None = None,
+        decoder: nn.Module | None = None,
+        augmentation: Augmentation | None = None,
+    ) -> Self:
+        """Return the model that :meth:`save` wrote. Nothing is unpickled.
+
+        Parameters
+        ----------
+        path : str or path
+        encoder, decoder : torch.nn.Module, optional
+            If the model had your own: modules built the same way. Copies get the saved weights.
+        augmentation : pointcloud_manifold.nn.Augmentation, optional
+            If the model had one of your own subclass.
+
+        Returns
+        -------
+        estimator
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import tempfile
+        >>> from pointcloud_manifold.learning import PointCloudAutoencoder
+        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+        >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save(f"{folder}/model.safetensors")
+        ...     loaded = PointCloudAutoencoder.load(f"{folder}/model.safetensors")
+        >>> np.allclose(loaded.transform(clouds), model.transform(clouds))
+        True
+        """
+        modules = {"encoder": encoder, "decoder": decoder, "augmentation": augmentation}
+        with read_file(path, cls._FILE_KIND) as (header, tensors):
+            return cls._from_contents(header, tensors, modules)
 
     def __sklearn_clone__(self) -> Self:
         """Copy a user's networks together, which keeps the weights that they share tied."""
-        parameters = self.get_params(deep=False)
-        networks = copy.deepcopy({part: parameters[part] for part in ("encoder", "decoder")})
+        networks = copy.deepcopy({"encoder": self.encoder, "decoder": self.decoder})
         return super().__sklearn_clone__().set_params(**networks)
 
     def __dir__(self) -> list[str]:
-        """Leave out `latent_space_` until it is built: a notebook reads all that is listed."""
-        names = set(object.__dir__(self))
-        if getattr(self, "_latent_space", None) is None:
-            names.discard("latent_space_")
+        """Leave out `latent_space_` until it is built, as notebooks read all that is listed."""
+        names = set(object.__dir__(self)) - {"latent_space_"} | set(vars(self))
         return [name for name in names if hasattr(self, name)]
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out `latent_space_`, so that unpickling does not import geomstats."""
-        return {**super().__getstate__(), "_latent_space": None}
+        return {name: x for name, x in super().__getstate__().items() if name != "latent_space_"}
 
-    def _adopt(
+    def _set_fitted(
         self,
-        blueprint: Blueprint,
-        encoder: nn.Module,
-        decoder: nn.Module,
+        spec: NetworkSpec,
+        networks: tuple[nn.Module, nn.Module],
         units: Units,
         bandwidth: Any,
         n_points: int,
         curves: dict[str, np.ndarray],
     ) -> Self:
-        """Set the fitted attributes."""
-        self._blueprint = blueprint
-        self.encoder_ = EncoderInUnits(encoder, units).eval()
-        # Each has its own units, so that either can be moved to another device.
-        self.decoder_: Any = (
-            DecoderInUnits(decoder, copy.deepcopy(units)).eval() if n_points else None
-        )
-        self.bandwidth_ = bandwidth
-        self.latent_dim_ = self._n_features_out = blueprint.latent_dim
-        self.n_points_, self.ambient_dim_ = n_points, blueprint.ambient_dim
+        self._spec, self.bandwidth_ = spec, bandwidth
+        self.encoder_ = EncoderInUnits(networks[0], units).eval()
+        self.decoder_: Any = DecoderInUnits(networks[1], units).eval() if n_points else None
+        self.latent_dim_ = self._n_features_out = spec.latent_dim
+        self.n_points_, self.ambient_dim_ = n_points, spec.ambient_dim
         for name, attribute in self._CURVES.items():
             setattr(self, attribute, curves.get(name))
-        self._latent_space = None
+        vars(self).pop("latent_space_", None)
         return self
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Return the header and the tensors of a file."""
-        check_is_fitted(self)
         header = {
             "parameters": parameters_as_json(self),
-            "blueprint": self._blueprint._asdict(),
+            "blueprint": self._spec._asdict(),
             "bandwidth": self.bandwidth_,
             "n_points": self.n_points_,
         }
@@ -103,39 +158,30 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
     ) -> Self:
         """Undo :meth:`_contents`, given the user's own `modules` again."""
         model = cls(**parameters_from_json(header["parameters"], modules))
-        blueprint = cls._BLUEPRINT(**header["blueprint"])
-        encoder, decoder = blueprint.restore(modules, tensors)
-        units, curves = Units(**with_prefix("units/", tensors)), with_prefix("curve/", tensors)
-        arrays = {name: curve.numpy() for name, curve in curves.items()}
-        bandwidth, n_points = header["bandwidth"], header["n_points"]
-        return model._adopt(blueprint, encoder, decoder, units, bandwidth, n_points, arrays)
-
-    def _as_in_fit(self, clouds: Tensor | ArrayLike) -> Tensor:
-        check_is_fitted(self)
-        data = as_cloud(clouds, "clouds")
-        if data.shape[-1] != self.ambient_dim_:
-            raise ValueError(
-                f"clouds must have shape (..., n_points, {self.ambient_dim_}) as in fit, "
-                f"got {tuple(data.shape)}"
-            )
-        return data
+        spec = cls._SPEC(**header["blueprint"])
+        for part in ("encoder", "decoder"):
+            check_module_argument(modules[part], part, was_own=part in spec.own)
+        networks = spec.build(modules, torch.float32, torch.Generator())
+        for part, network in zip(("encoder", "decoder"), networks, strict=True):
+            load_weights(network, part, with_prefix(f"{part}/", tensors))
+        units = Units(**with_prefix("units/", tensors))
+        curves = {name: curve.numpy() for name, curve in with_prefix("curve/", tensors).items()}
+        return model._set_fitted(
+            spec, networks, units, header["bandwidth"], header["n_points"], curves
+        )
 
     def _encode(self, clouds: Tensor | ArrayLike) -> np.ndarray:
-        data = self._as_in_fit(clouds)
+        check_is_fitted(self)
+        data = self.encoder_.as_input(clouds)
         return self.encoder_.in_chunks(data, data.shape[-2])
 
     def _decode(self, codes: Tensor | ArrayLike) -> np.ndarray:
-        check_is_fitted(self)
-        data = as_shaped(codes, "codes", (self.latent_dim_,))
-        return self.decoder_.in_chunks(data, self.n_points_)
+        self._check_has_decoder()
+        return self.decoder_.in_chunks(
+            as_shaped(codes, "codes", (self.latent_dim_,)), self.n_points_
+        )
 
-    def _pulled_back_space(self) -> "LatentSpace":
+    def _check_has_decoder(self) -> None:
         check_is_fitted(self)
-        if self._latent_space is None:
-            from pointcloud_manifold.geometry import LatentSpace, PointCloudStatisticalManifold
-
-            clouds = PointCloudStatisticalManifold(
-                self.n_points_, self.ambient_dim_, bandwidth=self.bandwidth_
-            )
-            self._latent_space = LatentSpace(self.decoder_, self.latent_dim_, clouds)
-        return self._latent_space
+        if self.decoder_ is None:
+            raise NotFittedError("the model has no decoder: fit it with a reconstruction_weight")

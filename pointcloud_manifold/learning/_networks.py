@@ -1,23 +1,40 @@
 """Build an estimator's networks, for training or for saved weights."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_choice, check_count
-from pointcloud_manifold.learning.tensor_file import with_prefix
 from pointcloud_manifold.learning.training.objective import seeded_torch
-from pointcloud_manifold.nn import ARCHITECTURES, MLPDecoder, PointNetEncoder, make_networks
+from pointcloud_manifold.nn import (
+    ARCHITECTURES,
+    FoldingNetDecoder,
+    FoldingNetEncoder,
+    MLPDecoder,
+    PointNetEncoder,
+    SharedMLPEncoder,
+    make_networks,
+)
 from pointcloud_manifold.nn.networks.layers import check_widths
 
 DEFAULT_WIDTHS = (256, 512)
 
+_EMBEDDING_ENCODERS: dict[str, Any] = {"mlp": SharedMLPEncoder, "foldingnet": FoldingNetEncoder}
+#: torch's initial weights shrink a signal at each ReLU layer, leaving all codes nearly equal.
+_ENCODER_GAIN = 2.0
 
-class Blueprint(NamedTuple):
-    """All that the networks' layout depends on. `own` names those that the user brings."""
+
+class NetworkSpec(NamedTuple):
+    """All that is needed to build an autoencoder's networks again.
+
+    Saved models hold these fields, so what an `architecture` builds must never change. `own` names
+    the networks that the user brings. Without a decoder, `n_points` is zero.
+    """
 
     architecture: str
     decoder_widths: list[int]
@@ -28,121 +45,150 @@ class Blueprint(NamedTuple):
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any], n_points: int, ambient_dim: int) -> Self:
-        """Return the blueprint for the autoencoder's `parameters`, checked."""
-        name = check_choice(parameters["architecture"], "architecture", ARCHITECTURES)
-        own = own_parts(parameters)
+        """Return the specification for an estimator's `parameters`, checked."""
+        own = [part for part in ("encoder", "decoder") if parameters[part] is not None]
+        for part in own:
+            if not isinstance(parameters[part], nn.Module):
+                raise ValueError(f"{part} must be None or a torch module, got {parameters[part]!r}")
         widths = check_widths(parameters["decoder_widths"], "decoder_widths")
-        if tuple(widths) != DEFAULT_WIDTHS and (name != "pointnet" or "decoder" in own):
-            raise ValueError(
-                f"decoder_widths is for the decoder of architecture='pointnet' alone, got {widths} "
-                f"with {'your own decoder' if 'decoder' in own else repr(name)}"
-            )
         latent_dim = check_count(parameters["latent_dim"], "latent_dim")
-        return cls(name, widths, latent_dim, n_points, ambient_dim, own)
+        spec = cls(parameters["architecture"], widths, latent_dim, n_points, ambient_dim, own)
+        spec._check()
+        return spec
 
-    def build(
-        self, modules: Mapping[str, Any], dtype: torch.dtype, generator: torch.Generator
-    ) -> tuple[nn.Module, nn.Module]:
-        """Return a new encoder and decoder on the CPU; the user's `modules` are copied."""
-        networks = self._ours(generator)
-        # One copy of both keeps the weights that they share tied.
-        networks |= copy.deepcopy({part: modules[part] for part in self.own})
-        for network in networks.values():
-            network.to("cpu", dtype).zero_grad()
-        return networks["encoder"], networks["decoder"]
+    def _check(self) -> None:
+        name = check_choice(self.architecture, "architecture", ARCHITECTURES)
+        uses_widths = name == "pointnet" and "decoder" not in self.own
+        if tuple(self.decoder_widths) != DEFAULT_WIDTHS and not uses_widths:
+            raise ValueError(
+                "decoder_widths is for the decoder of architecture='pointnet' alone, got "
+                f"{self.decoder_widths} with "
+                f"{'your own decoder' if 'decoder' in self.own else repr(name)}"
+            )
 
-    def _ours(self, generator: torch.Generator) -> dict[str, nn.Module]:
-        """Return at least those networks that are not the user's own."""
+    def _built_in(self, generator: torch.Generator) -> dict[str, nn.Module]:
+        """Return at least those networks that the user does not bring."""
         sizes = (self.latent_dim, self.n_points, self.ambient_dim)
         networks: dict[str, nn.Module] = {}
         if self.architecture == "pointnet":
             networks["encoder"] = PointNetEncoder(*sizes[::2], generator=generator)
             if "decoder" not in self.own:
-                widths = self.decoder_widths
-                networks["decoder"] = MLPDecoder(*sizes, widths=widths, generator=generator)
+                networks["decoder"] = MLPDecoder(
+                    *sizes, widths=self.decoder_widths, generator=generator
+                )
         elif len(self.own) < 2:
-            built = make_networks(self.architecture, *sizes, generator=generator)
-            networks["encoder"], networks["decoder"] = built
+            networks["encoder"], networks["decoder"] = make_networks(
+                self.architecture, *sizes, generator=generator
+            )
         return networks
 
-    def restore(
-        self, modules: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    def build(
+        self, modules: Mapping[str, Any], dtype: torch.dtype, generator: torch.Generator
     ) -> tuple[nn.Module, nn.Module]:
-        """Return the networks with the `tensors` named "encoder/..." and "decoder/..."."""
-        states = {part: with_prefix(f"{part}/", tensors) for part in ("encoder", "decoder")}
-        for part in states:
-            check_given_again(modules[part], part, part in self.own)
-        dtype = saved_dtype(x for state in states.values() for x in state.values())
-        networks = self.build(modules, dtype, torch.Generator())
-        for (part, state), network in zip(states.items(), networks, strict=True):
-            load_weights(network, part, state)
-        return networks
+        """Return a new encoder and decoder on the CPU; the user's `modules` are copied."""
+        # One copy of both keeps the weights that they share tied.
+        own = copy.deepcopy({part: modules[part] for part in self.own})
+        networks = self._built_in(generator) | own
+        for network in networks.values():
+            network.to("cpu", dtype).zero_grad()
+        return networks["encoder"], networks["decoder"]
 
     @torch.no_grad()
-    def try_out(self, encoder: nn.Module, decoder: nn.Module, clouds: Tensor, seed: int) -> int:
-        """Check a user's networks on a few of `clouds`, and return a decoded cloud's size."""
-        if not self.own:
-            return self.n_points
-        with seeded_torch(seed, clouds.device):  # Lazy layers draw their weights here.
-            size = self._try_batch(encoder, decoder, clouds[:2].clone())
-            # The last batch of validation or of transform may be one cloud, which squeeze() spoils.
-            self._try_batch(encoder, decoder, clouds[:1].clone())
+    def try_networks(
+        self, encoder: nn.Module, decoder: nn.Module, clouds: Tensor, seed: int
+    ) -> int:
+        """Check the shapes that a user's networks give, and return a decoded cloud's size."""
+        size = self.n_points
+        # A batch of one is tried too: a stray squeeze() would otherwise fail only after training.
+        for batch in (clouds[:2], clouds[:1]) if self.own else ():
+            with seeded_torch(seed, clouds.device):  # Lazy layers draw their weights here.
+                codes = _try(encoder, "encoder", batch.clone(), (len(batch), self.latent_dim))
+                if self.n_points:
+                    shape = (len(batch), "n_points", self.ambient_dim)
+                    size = _try(decoder, "decoder", codes, shape).shape[1]
         return size
 
-    def _try_batch(self, encoder: nn.Module, decoder: nn.Module, clouds: Tensor) -> int:
-        codes = _called(encoder, clouds, "encoder failed on clouds (batch, n_points, D)")
-        if _shape(codes) != (len(clouds), self.latent_dim):
-            raise ValueError(
-                f"encoder must map clouds {_shape(clouds)} to codes (batch, latent_dim) = "
-                f"{(len(clouds), self.latent_dim)}, got {_shape(codes)}"
-            )
+
+class EmbeddingSpec(NetworkSpec):
+    """The same for a Wasserstein embedding, which has other architectures."""
+
+    def _check(self) -> None:
+        check_choice(self.architecture, "architecture", _EMBEDDING_ENCODERS)
+        check_widths(self.decoder_widths, "decoder_widths", allow_empty=False)
+        if "decoder" in self.own and not self.n_points:
+            raise ValueError("reconstruction_weight must be positive to train a decoder, got 0")
+
+    def _built_in(self, generator: torch.Generator) -> dict[str, nn.Module]:
+        sizes = (self.latent_dim, self.n_points, self.ambient_dim)
+        encoder = _EMBEDDING_ENCODERS[self.architecture](*sizes[::2], generator=generator)
         if not self.n_points:
-            return 0
-        decoded = _called(decoder, codes, "decoder failed on codes (batch, latent_dim)")
-        shape = _shape(decoded)
-        if len(shape) != 3 or shape[::2] != (len(clouds), self.ambient_dim) or not shape[1]:
-            raise ValueError(
-                f"decoder must map codes {_shape(codes)} to clouds "
-                f"({len(clouds)}, n_points, {self.ambient_dim}), got {shape}"
-            )
-        return decoded.shape[1]
+            return {"encoder": encoder, "decoder": nn.Identity()}
+        decoder = FoldingNetDecoder(*sizes, widths=self.decoder_widths, generator=generator)
+        return {"encoder": encoder, "decoder": decoder}
 
 
-def own_parts(parameters: Mapping[str, Any]) -> list[str]:
-    """Return the names of the networks that the user brings."""
-    own = [part for part in ("encoder", "decoder") if parameters[part] is not None]
-    for part in own:
-        if not isinstance(parameters[part], nn.Module):
-            raise ValueError(f"{part} must be None or a torch module, got {parameters[part]!r}")
-    return own
+def _try(network: nn.Module, name: str, inputs: Tensor, expected: tuple[Any, ...]) -> Tensor:
+    """Return the output, if it has the `expected` shape, in which text stands for any size."""
+    task = f"{name} must map a batch of shape {tuple(inputs.shape)} to one of shape {expected}"
+    try:
+        output = network.eval()(inputs)
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{task}, but failed: {error}") from error
+    found = tuple(output.shape) if isinstance(output, Tensor) else ()
+    if len(found) != len(expected) or not all(
+        size > 0 if isinstance(wanted, str) else size == wanted
+        for size, wanted in zip(found, expected, strict=True)
+    ):
+        raise ValueError(f"{task}, got {found or type(output).__name__}")
+    return output
 
 
-def check_given_again(module: Any, name: str, own: bool) -> None:
-    """Refuse a load that lacks a module that was the user's `own`, or has one that was not."""
-    if isinstance(module, nn.Module) != own:
-        expected = "your own module" if own else "None, as it was not your own"
+@torch.no_grad()
+def initialize_weights(network: nn.Module, clouds: Tensor, generator: torch.Generator) -> None:
+    """Adapt the weights of a newly built network of ours to the standardized `clouds`.
+
+    A fully connected decoder starts as one evenly covered ellipsoid with the data's variances,
+    which training deforms. From a random blob, many points would stay behind in clumps.
+    """
+    if isinstance(network, PointNetEncoder):
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight.mul_(_ENCODER_GAIN)
+    if isinstance(network, MLPDecoder):
+        _, n_points, dim = clouds.shape
+        radii = math.sqrt(dim) * clouds.std(dim=(0, 1))
+        network.output.weight.zero_()
+        network.output.bias.copy_((_even_sphere(n_points, dim, generator) * radii).flatten())
+
+
+def _even_sphere(n_points: int, dim: int, generator: torch.Generator) -> Tensor:
+    """Return points of the unit sphere: evenly spaced in 2 or 3 dimensions, else random."""
+    if dim > 3:
+        directions = torch.randn(n_points, dim, dtype=torch.float64, generator=generator)
+        return nn.functional.normalize(directions, dim=1)
+    shares = (np.arange(n_points) + 0.5) / n_points
+    heights = 2 * shares - 1
+    if dim == 1:  # This sphere has only two points, so fill the interval, with the same variance.
+        columns = [math.sqrt(3) * heights]
+    elif dim == 2:
+        columns = [np.cos(2 * np.pi * shares), np.sin(2 * np.pi * shares)]
+    else:  # The Fibonacci spiral.
+        angles, radii = np.pi * (3 - math.sqrt(5)) * np.arange(n_points), np.sqrt(1 - heights**2)
+        columns = [radii * np.cos(angles), radii * np.sin(angles), heights]
+    return torch.from_numpy(np.column_stack(columns))
+
+
+def check_module_argument(module: Any, name: str, was_own: bool) -> None:
+    """Refuse a ``load`` that lacks a module that was the user's own, or has one that was not."""
+    if isinstance(module, nn.Module) != was_own:
+        expected = "your own module" if was_own else "None, as it was not your own"
         raise ValueError(f"{name} must be {expected}, got {module!r}")
 
 
-def saved_dtype(weights: Iterable[Tensor]) -> torch.dtype:
-    """Return the precision of the networks that had these `weights`."""
-    return torch.float64 if any(x.dtype == torch.float64 for x in weights) else torch.float32
-
-
 def load_weights(network: nn.Module, name: str, state: Mapping[str, Tensor]) -> None:
-    """Give `network` its saved `state`."""
+    """Give `network` its saved `state`, in the precision that it was saved in."""
+    is_double = any(value.dtype == torch.float64 for value in state.values())
     try:
-        network.load_state_dict(state)
+        network.to("cpu", torch.float64 if is_double else torch.float32).load_state_dict(state)
     except RuntimeError as error:
         raise ValueError(f"{name} does not fit the saved weights: {error}") from error
-
-
-def _called(network: nn.Module, rows: Tensor, failure: str) -> Any:
-    try:
-        return network.eval()(rows)
-    except (RuntimeError, IndexError, TypeError, ValueError) as error:
-        raise ValueError(f"{failure} = {_shape(rows)}: {error}") from error
-
-
-def _shape(value: Any) -> tuple[int, ...] | str:
-    return tuple(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"

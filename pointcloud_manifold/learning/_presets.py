@@ -48,7 +48,7 @@ def preset_parameters(name: str, overrides: dict[str, Any]) -> dict[str, Any]:
     if parameters["regularizer"] in ("points", "euclidean"):
         # The authors' metric is sigma^2 times ours, so their loss is chamfer + c sigma^4 R.
         # Dividing by sigma^2 measures lengths in bandwidths and leaves the weight c sigma^2.
-        # Their Euclidean R is a length to the fourth, which comes to the same.
+        # Their Euclidean R is a length to the fourth, which gives the same weight.
         weight = getattr(preset, parameters["regularizer"]) * (parameters["k"] * preset.med) ** 2
         parameters |= {
             "regularizer_weight": weight,

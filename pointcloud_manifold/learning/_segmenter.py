@@ -11,8 +11,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
+from pointcloud_manifold._limits import check_size
 from pointcloud_manifold._validation import PathLike, RandomState
-from pointcloud_manifold.learning._networks import check_given_again, load_weights, saved_dtype
+from pointcloud_manifold.learning._networks import check_module_argument, load_weights
 from pointcloud_manifold.learning._parameters import (
     from_json,
     keep_arguments,
@@ -20,20 +21,20 @@ from pointcloud_manifold.learning._parameters import (
     parameters_from_json,
     to_json,
 )
+from pointcloud_manifold.learning._units import EncoderInUnits, Units, check_output
 from pointcloud_manifold.learning.clouds import as_data_set
-from pointcloud_manifold.learning.evaluation.part_scores import as_categories, as_parts, part_iou
-from pointcloud_manifold.learning.labels import positions
+from pointcloud_manifold.learning.evaluation.part_scores import part_iou
+from pointcloud_manifold.learning.labels import as_classes, as_labels, as_parts, positions
 from pointcloud_manifold.learning.tensor_file import read_file, with_prefix, write_file
-from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, Plan
+from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.objective import Objective, Step
 from pointcloud_manifold.learning.training.run import start_run
-from pointcloud_manifold.learning.units import EncoderInUnits, Units, check_output
 from pointcloud_manifold.nn import SegmentationHead, SharedMLPEncoder
 
 _FILE_KIND = "saved PartSegmenter"
-#: More parts than this are taken to be something else, such as the points' indices.
-MAX_PARTS = 4096
-#: The settings of a run that this estimator does not offer.
+#: Labels of more kinds than this are taken to be something else, such as the points' indices.
+_MAX_PARTS = 4096
+#: The training settings that this estimator does not offer as parameters.
 _FIXED = {
     "schedule": "linear",
     "betas": (0.9, 0.99),
@@ -124,26 +125,24 @@ class PartSegmenter(BaseEstimator):
                 "encoder must be the encoder_ of a fitted WassersteinEmbedding, "
                 f"got a {type(self.encoder).__name__}"
             )
-        plan = Plan(self.get_params(deep=False) | _FIXED)
+        config = TrainingConfig(self.get_params(deep=False) | _FIXED)
         encoder = copy.deepcopy(self.encoder).cpu().requires_grad_(False).eval()
-        data = _as_input(clouds, encoder)
+        data = encoder.as_input(as_data_set(clouds, "clouds"))
         labels = as_parts(parts, "parts", tuple(data.shape[:2]))
         classes = np.unique(labels)
-        if len(classes) > MAX_PARTS:
-            raise ValueError(f"parts must be of at most {MAX_PARTS:,} kinds, got {len(classes):,}")
-        targets = np.searchsorted(classes, labels)
-        names, groups = np.unique(as_categories(categories, len(data)), return_inverse=True)
-        allowed = np.zeros((len(names), len(classes)), bool)
-        allowed[groups[:, None], targets] = True
-        n_features = encoder.point_features(data[:1]).shape[2]
+        check_size(len(classes), "different labels in parts", _MAX_PARTS)
+        targets = torch.from_numpy(np.searchsorted(classes, labels))
+        names, groups = np.zeros(0, np.int64), np.zeros(len(data), np.int64)
+        if categories is not None:
+            names, groups = as_classes(categories, "categories", len(data))
+        allowed = np.zeros((groups.max() + 1, len(classes)), bool)
+        allowed[groups[:, None], targets.numpy()] = True
         weights = list(encoder.state_dict().values())
-        known = torch.from_numpy(targets)
-        with start_run(self, plan, data, None, parts=known, encoder_weights=weights) as run:
-            sizes = n_features, len(classes)
+        with start_run(self, config, data, None, parts=targets, encoder_weights=weights) as run:
+            sizes = encoder.point_features(data[:1]).shape[2], len(classes)
             head = SegmentationHead(*sizes, widths=self.widths, generator=run.generator)
-            curves = run.train(_Segmentation(encoder, head, known), data, None)
-        names = names[: 0 if categories is None else None]
-        return self._adopt(encoder, head, classes, names, allowed, curves["loss"])
+            curves = run.train(_Segmentation(encoder, head, targets), data, None)
+        return self._set_fitted(encoder, head, classes, names, allowed, curves["loss"])
 
     def predict(self, clouds: Tensor | ArrayLike, categories: Any = None) -> np.ndarray:
         """Return the part of each point.
@@ -159,10 +158,10 @@ class PartSegmenter(BaseEstimator):
         ndarray, shape (N, n)
         """
         check_is_fitted(self)
-        data = _as_input(clouds, self.encoder_)
+        data = self.encoder_.as_input(as_data_set(clouds, "clouds"))
         allowed = np.ones((len(data), len(self.classes_)), bool)
         if categories is not None:
-            given = as_categories(categories, len(data))
+            given = as_labels(categories, "categories", len(data))
             if ((rows := positions(given, self._categories)) < 0).any():
                 raise ValueError(
                     f"categories must be among those given to fit, {self._categories.tolist()}, "
@@ -172,7 +171,10 @@ class PartSegmenter(BaseEstimator):
         found = np.empty(data.shape[:2], np.intp)
         with torch.no_grad():
             for index, cloud in enumerate(data):
-                scores = self.head_(self.encoder_.point_features(cloud[None]).float())[0]
+                features = self.encoder_.point_features(
+                    cloud[None].to(self.encoder_.units.scale.device)
+                )
+                scores = self.head_(features.to(next(self.head_.parameters())))[0].cpu()
                 scores = check_output(scores, "clouds").numpy()
                 found[index] = np.where(allowed[index], scores, -np.inf).argmax(1)
         return self.classes_[found]
@@ -232,26 +234,24 @@ class PartSegmenter(BaseEstimator):
         PartSegmenter
         """
         with read_file(path, _FILE_KIND) as (header, tensors):
-            check_given_again(encoder, "encoder", own=header["encoder"] is None)
-            state, unused = with_prefix("encoder/", tensors), torch.Generator()
+            check_module_argument(encoder, "encoder", was_own=header["encoder"] is None)
             if encoder is None:
-                encoder = SharedMLPEncoder(**header["encoder"], generator=unused)
-            elif isinstance(encoder, EncoderInUnits):
-                encoder = encoder.network
-            network = copy.deepcopy(encoder).to("cpu", saved_dtype(state.values()))
-            head = SegmentationHead(**header["head"], generator=unused).eval()
-            load_weights(network, "encoder", state)
-            load_weights(head, "the head", with_prefix("head/", tensors))
-            whole = EncoderInUnits(network, Units(**with_prefix("units/", tensors)))
-            whole.requires_grad_(False).eval()
-            parameters = parameters_from_json(
-                header["parameters"], {"encoder": copy.deepcopy(whole)}
+                encoder = SharedMLPEncoder(**header["encoder"], generator=torch.Generator())
+            network = copy.deepcopy(
+                encoder.network if isinstance(encoder, EncoderInUnits) else encoder
             )
+            load_weights(network, "encoder", with_prefix("encoder/", tensors))
+            encoder = EncoderInUnits(network, Units(**with_prefix("units/", tensors)))
+            encoder.requires_grad_(False).eval()
+            head = SegmentationHead(**header["head"], generator=torch.Generator()).eval()
+            load_weights(head, "the head", with_prefix("head/", tensors))
+            given = {"encoder": copy.deepcopy(encoder)}
+            model = cls(**parameters_from_json(header["parameters"], given))
             classes, categories = (from_json(header[x], x) for x in ("classes", "categories"))
             allowed, curve = tensors["allowed"].numpy(), tensors["curve/loss"].numpy()
-            return cls(**parameters)._adopt(whole, head, classes, categories, allowed, curve)
+            return model._set_fitted(encoder, head, classes, categories, allowed, curve)
 
-    def _adopt(
+    def _set_fitted(
         self,
         encoder: EncoderInUnits,
         head: SegmentationHead,
@@ -264,15 +264,6 @@ class PartSegmenter(BaseEstimator):
         self.encoder_, self.head_, self.classes_ = encoder, head, classes
         self._categories, self._allowed, self.loss_curve_ = categories, allowed, loss_curve
         return self
-
-
-def _as_input(clouds: Tensor | ArrayLike, encoder: EncoderInUnits) -> Tensor:
-    data, dim = as_data_set(clouds, "clouds"), len(encoder.units.centre)
-    if data.shape[2] != dim:
-        raise ValueError(
-            f"clouds must have shape (N, n, {dim}), as the encoder's had, got {tuple(data.shape)}"
-        )
-    return data
 
 
 class _Segmentation(Objective):

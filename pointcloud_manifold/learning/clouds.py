@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from pointcloud_manifold._validation import as_cloud
+from pointcloud_manifold.nn import Augmentation
 
 #: Points are taken for no-data markers if they lie this many times as far out as all the others.
 _NO_DATA_RATIO = 30
@@ -72,15 +73,15 @@ def _radii(cloud: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.sort(radii), rows[radii.argsort()]
 
 
-def check_up_axis(clouds: Any, augmentation: Any) -> None:
-    """Refuse to turn a set about another axis than the one that it knows to point up."""
-    known = getattr(clouds, "up_axis", None)
-    if (
-        augmentation is not None
-        and augmentation.rotate
-        and known not in (None, augmentation.up_axis)
-    ):
+def check_augmentation(augmentation: Any, clouds: Any) -> None:
+    """Refuse what is no augmentation, or turns a ``CloudSet`` about another axis than its own."""
+    if not isinstance(augmentation, Augmentation | None):
+        raise ValueError(
+            f"augmentation must be None or a pcm.nn.Augmentation, got {augmentation!r}"
+        )
+    up_axis = getattr(clouds, "up_axis", None)
+    if augmentation and augmentation.rotate and up_axis not in (None, augmentation.up_axis):
         raise ValueError(
             f"augmentation turns about axis {augmentation.up_axis}, but the clouds' up_axis is "
-            f"{known}: pass augmentation=pcm.nn.Augmentation(up_axis={known})"
+            f"{up_axis}: pass augmentation=pcm.nn.Augmentation(up_axis={up_axis})"
         )

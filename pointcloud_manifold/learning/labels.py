@@ -1,18 +1,12 @@
-"""Check the codes and labels that scores and pictures are made from."""
+"""Check the codes and labels that estimators, scores and pictures are given."""
 
 import numbers
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pointcloud_manifold._validation import as_tensor
-
-#: Scores hold a few matrices of the codes' length squared: 2 GiB each at this limit.
-_MAX_DIM = 16384
-#: Squared lengths must stay well within double precision.
-_MAX_SPREAD = 1e100
 
 
 def as_codes(value: Any, name: str, dim: int | None = None) -> np.ndarray:
@@ -25,39 +19,40 @@ def as_codes(value: Any, name: str, dim: int | None = None) -> np.ndarray:
     return codes
 
 
-def as_training_codes(value: Any) -> np.ndarray:
-    """Return the argument "train_codes" as :func:`as_codes` does, if they are not too long."""
-    codes = as_codes(value, "train_codes")
-    if codes.shape[1] > _MAX_DIM:
-        raise ValueError(f"train_codes must have dim <= {_MAX_DIM:,}, got shape {codes.shape}")
-    return codes
-
-
-def as_label_array(value: Any, name: str) -> np.ndarray:
-    """Return `value` as an array, of any shape."""
-    if isinstance(value, Tensor):
-        value = value.detach().cpu()
-        value = value.float() if value.dtype == torch.bfloat16 else value
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array of labels: {error}") from error
+def spread(codes: np.ndarray, name: str) -> float:
+    """Return the root mean square distance of the codes from their mean."""
+    if (codes == codes[0]).all():
+        raise ValueError(f"{name} must differ, got {len(codes)} times the same code")
+    return float(np.sqrt(codes.var(0).sum()))
 
 
 def as_labels(value: Any, name: str, count: int, width: int = 1) -> np.ndarray:
     """Return `count` labels, numbers or text; with `width`, also rows of that many labels."""
-    labels = as_label_array(value, name)
+    labels = _as_label_array(value, name)
     if labels.shape not in ((count,), (count, 1), (count, width)):
         expected = f"({count},)" + (f" or ({count}, {width})" if width > 1 else "")
         raise ValueError(f"{name} must have shape {expected}, got {labels.shape}")
-    if labels.dtype == object:  # as from pandas
-        for label in labels.flat:
-            if not isinstance(label, str | bytes | numbers.Real) or label != label:
-                raise ValueError(f"{name} must be whole numbers or text, got {label!r}")
-        labels = np.array(labels.tolist())
-    if labels.dtype.kind == "f" and (odd := (labels != labels.round()) | np.isinf(labels)).any():
-        raise ValueError(f"{name} must be whole numbers or text, got {labels[odd][0]}")
     return labels.reshape(count, -1) if width > 1 else labels.reshape(count)
+
+
+def as_classes(
+    value: Any, name: str, count: int, at_least: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct values among `count` labels, sorted, and each label's index in them."""
+    names, classes = np.unique(as_labels(value, name, count), return_inverse=True)
+    if len(names) < at_least:
+        raise ValueError(f"{name} must hold {at_least} classes or more, got only {names.tolist()}")
+    return names, classes
+
+
+def as_parts(value: Any, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """Return `value` as a label for each point of each cloud."""
+    parts = _as_label_array(value, name)
+    if parts.ndim != 2 or parts.size == 0 or shape not in (None, parts.shape):
+        raise ValueError(
+            f"{name} must have shape {shape or '(N, n)'}, a label for each point, got {parts.shape}"
+        )
+    return parts
 
 
 def positions(labels: np.ndarray, names: np.ndarray) -> np.ndarray:
@@ -66,19 +61,19 @@ def positions(labels: np.ndarray, names: np.ndarray) -> np.ndarray:
     return np.array([index.get(x, -1) for x in labels.ravel().tolist()]).reshape(labels.shape)
 
 
-def spread(codes: np.ndarray, name: str) -> float:
-    """Return the root mean square distance of the codes from their mean."""
-    if (codes == codes[0]).all():
-        raise ValueError(f"{name} must differ, got {len(codes)} times the same code")
-    with np.errstate(over="ignore", invalid="ignore"):
-        return check_spread(float(np.sqrt(codes.var(0).sum())), name)
-
-
-def check_spread(spread: float, name: str) -> float:
-    """Return the standard deviation `spread` of data that do differ, if it can be worked with."""
-    if not 1 / _MAX_SPREAD <= spread <= _MAX_SPREAD:
-        raise ValueError(
-            f"{name} must have a spread between {1 / _MAX_SPREAD:g} and {_MAX_SPREAD:g}, got a "
-            f"{'smaller' if spread < 1 else 'larger'} one: change their unit"
-        )
-    return spread
+def _as_label_array(value: Any, name: str) -> np.ndarray:
+    """Return `value` as an array of whole numbers or text, of any shape."""
+    if isinstance(value, Tensor):
+        value = (as_tensor(value, name) if value.is_floating_point() else value).detach().cpu()
+    try:
+        labels = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of labels: {error}") from error
+    if labels.dtype == object:  # as from pandas
+        for label in labels.flat:
+            if not isinstance(label, str | bytes | numbers.Real) or label != label:
+                raise ValueError(f"{name} must be labels, whole numbers or text, got {label!r}")
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind == "f" and (odd := (labels != labels.round()) | np.isinf(labels)).any():
+        raise ValueError(f"{name} must be labels, whole numbers or text, got {labels[odd][0]}")
+    return labels

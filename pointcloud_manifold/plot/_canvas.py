@@ -1,4 +1,4 @@
-"""The axes to draw on, and the camera that shows three dimensions on flat ones."""
+"""The axes to draw on, and the camera that projects 3-D points onto 2-D axes."""
 
 import contextlib
 import itertools
@@ -13,8 +13,6 @@ from pointcloud_manifold._validation import as_tensor
 
 #: The camera's elevation and azimuth, in degrees.
 VIEW = (20.0, -60.0)
-#: matplotlib squares coordinates, so larger ones overflow.
-LARGEST = 1e150
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -30,8 +28,6 @@ def as_points(value: Any, name: str, axes: tuple[str, ...] = ("n",)) -> np.ndarr
             f"{name} must have shape ({', '.join(axes)}, 2 or 3) and not be empty, "
             f"got {points.shape}"
         )
-    if (size := np.abs(points).max()) > LARGEST:
-        raise ValueError(f"{name} must be at most {LARGEST:g} in size to be drawn, got {size:g}")
     return points
 
 
@@ -84,7 +80,7 @@ def include(ax: Any, points: np.ndarray) -> None:
         half = (high - low).max() / 2 or 1.0
         ax.auto_scale_xyz(*((low + high)[:, None] / 2 + [-half, half]), had_data=True)
     else:
-        least = (high - low).max() / 20  # A cloud on a line still gets a panel.
+        least = (high - low).max() / 20  # Even a straight line gets a panel of some height.
         ax.update_datalim([low, high, (low + high) / 2 - least, (low + high) / 2 + least])
         ax.autoscale_view()
     ax.set_aspect("equal")

@@ -62,7 +62,7 @@ def cloud(
     >>> plt.close(ax.figure)
     """
     if "c" in style:
-        raise ValueError("c is not taken: pass colours as color, or numbers as values")
+        raise ValueError("c is not supported: pass colours as color, or numbers as values")
     points = as_points(points, "points")
     camera, n_points = Camera(points.shape[1], up_axis, view), len(points)
     held = points if frame is None else np.r_[points, camera.as_frame(frame)]
@@ -131,10 +131,8 @@ def velocity(
     >>> plt.close(ax.figure)
     """
     points = as_points(points, "points")
-    vectors, camera = (
-        as_like(vectors, "vectors", points.shape),
-        Camera(points.shape[1], up_axis, view),
-    )
+    vectors = as_like(vectors, "vectors", points.shape)
+    camera = Camera(points.shape[1], up_axis, view)
     if scale is None:
         longest = np.linalg.norm(vectors, axis=1).max()
         scale = 0.15 * (np.ptp(points, axis=0).max() or 1) / (longest or 1)

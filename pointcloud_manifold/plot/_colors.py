@@ -10,7 +10,7 @@ from scipy.special import softmax
 from torch import Tensor
 
 from pointcloud_manifold._validation import check_positive
-from pointcloud_manifold.learning.labels import as_labels
+from pointcloud_manifold.learning.labels import as_classes
 from pointcloud_manifold.plot._canvas import as_array
 
 
@@ -51,11 +51,9 @@ def class_colors(distances: Any, *, palette: Any = None, sharpness: float = 1.0)
         raise ValueError(f"distances must have shape (..., n_classes), got {distances.shape}")
     if (distances < 0).any():
         raise ValueError(f"distances must be at least 0, got {distances.min()}")
-    largest = distances.max(-1, keepdims=True)
-    ratios = (distances / np.where(largest > 0, largest, 1)).clip(min=1e-100)
-    nearness = np.linalg.norm(ratios, axis=-1, keepdims=True) / ratios
-    # Beyond this sharpness, which cannot overflow, the nearest class has all the weight anyway.
-    weights = softmax(min(check_positive(sharpness, "sharpness"), 1e100) * nearness, axis=-1)
+    distances = distances.clip(min=1e-100)  # A distance of zero gives its class all the weight.
+    nearness = np.linalg.norm(distances, axis=-1, keepdims=True) / distances
+    weights = softmax(check_positive(sharpness, "sharpness") * nearness, axis=-1)
     return (weights @ as_palette(palette, distances.shape[-1])[:, :3]).clip(0, 1)
 
 
@@ -76,14 +74,14 @@ def as_palette(palette: Any, count: int) -> np.ndarray:
         return as_colors(palette, "palette", count)
     if count > 20:
         return colormaps["turbo"](np.linspace(0, 1, count))
-    return colormaps["tab20"](np.r_[0:20:2, 1:20:2][:count])  # "tab10", then its pale twins
+    return colormaps["tab20"](np.r_[0:20:2, 1:20:2][:count])  # "tab10", then its paler shades
 
 
 def name_classes(
     labels: Any, count: int, class_names: Sequence[str] | None
 ) -> tuple[np.ndarray, list[str]]:
     """Return each of `count` labels' index among the sorted classes, and the classes' names."""
-    present, classes = np.unique(as_labels(labels, "labels", count), return_inverse=True)
+    present, classes = as_classes(labels, "labels", count)
     if class_names is None:
         return classes, [str(label) for label in present.tolist()]
     if present.dtype.kind not in "iuf" or not 0 <= present[0] <= present[-1] < len(class_names):

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from pointcloud_manifold.plot._canvas import as_like, as_points, canvas
 from pointcloud_manifold.plot._clouds import cloud
 
-#: The marker areas of a point that wins the most entries, and of one that wins none.
+#: The marker areas of the point with the largest count, and of a point that is not critical.
 _LARGEST, _SMALLEST = 60, 4
 
 

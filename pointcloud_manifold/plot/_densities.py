@@ -9,16 +9,18 @@ from scipy.linalg import block_diag
 
 from pointcloud_manifold import fisher
 from pointcloud_manifold._validation import check_choice, check_count, check_positive
-from pointcloud_manifold.fisher._bandwidth import as_bandwidth
-from pointcloud_manifold.fisher._kernels import COMPACT, KERNELS
-from pointcloud_manifold.plot._canvas import LARGEST, VIEW, Camera, as_like, as_points, box, canvas
+from pointcloud_manifold.fisher.kernels import COMPACT, KERNELS
+from pointcloud_manifold.fisher.placement import make_frame
+from pointcloud_manifold.ops.runtime.chunks import chunks
+from pointcloud_manifold.plot._canvas import VIEW, Camera, as_like, as_points, box, canvas
 
-MAX_RESOLUTION = 4096
-#: Nodes of the integral along the line of sight, and its reach for the sigmoid kernel.
+_MAX_RESOLUTION = 4096
+#: The number of nodes in the integral along the line of sight, and how many bandwidths it covers
+#: for the sigmoid kernel, which has no compact support.
 _N_DEPTHS, _SIGMOID_DEPTH = 12, 12.0
-_POINTS_AT_ONCE = 256
-#: In bandwidths. Products of two Gaussians beyond this are subnormal, and so are slow.
-_REACH = 26.0
+#: Gaussians are cut off at this many bandwidths. Further out, their products would be subnormal
+#: numbers, on which arithmetic is slow.
+_CUTOFF = 26.0
 
 
 def density(
@@ -146,10 +148,8 @@ class _Grid:
     def __init__(
         self, points: np.ndarray, bandwidth: Any, resolution: int | None, frame: Any, camera: Camera
     ) -> None:
-        factor = as_bandwidth(bandwidth, points.shape[1]).detach().numpy()
-        if not 1 / LARGEST < (size := np.abs(factor).max()) < LARGEST:
-            raise ValueError(f"bandwidth must be {1 / LARGEST:g} to {LARGEST:g}, got {size:g}")
-        factor = np.dot(camera.basis[:2], factor)
+        whitening = make_frame(bandwidth, points.shape[1], False).detach().numpy()
+        factor = camera.basis[:2] @ np.linalg.inv(whitening).T
         self.camera, self.covariance = camera, factor @ factor.T
         self.narrowest = np.linalg.eigvalsh(self.covariance)[0] ** 0.5
         low, high = box(camera.project(points if frame is None else camera.as_frame(frame)))
@@ -159,7 +159,7 @@ class _Grid:
         sides = high - low + 2 * margin
         if resolution is None:
             resolution = int(np.clip(3 * sides.max() / self.narrowest, 160, 800))
-        pixel = sides.max() / check_count(resolution, "resolution", maximum=MAX_RESOLUTION)
+        pixel = sides.max() / check_count(resolution, "resolution", maximum=_MAX_RESOLUTION)
         counts = np.ceil(sides / pixel - 1e-6).clip(min=1)
         corner = (low + high - counts * pixel) / 2
         self.extent = np.c_[corner, corner + counts * pixel].ravel().tolist()
@@ -175,7 +175,8 @@ class _Grid:
         if is_gaussian or points.shape[1] == 2:
             values = fisher.density(centres, flat, self.covariance, kernel=kernel).numpy()
             return values.reshape(self.shape)
-        # The integral depends on neither the points' depths nor the kernel's, and is symmetric.
+        # The integral does not depend on the points' depths or on the bandwidth in depth. So put
+        # all points at depth 0, integrate over positive depths, and double the result.
         step = (1.0 if kernel in COMPACT else _SIGMOID_DEPTH) / _N_DEPTHS
         flat, covariance = np.insert(flat, 2, 0, axis=1), block_diag(self.covariance, 1.0)
         total = sum(
@@ -187,9 +188,8 @@ class _Grid:
     def _separable(self, flat: np.ndarray) -> np.ndarray:
         """Return a Gaussian density whose axes are the map's, as a product of rows and columns."""
         total, sigmas = np.zeros(self.shape), self.covariance.diagonal() ** 0.5
-        for some in np.array_split(flat, -(-len(flat) // _POINTS_AT_ONCE)):
-            gaps = (np.abs(t - x[:, None]) for t, x in zip(self.ticks, some.T, strict=True))
-            across, up = (_bell(gap, sigma) for gap, sigma in zip(gaps, sigmas, strict=True))
+        for rows in chunks(len(flat), sum(self.shape), in_cache=True):
+            across, up = map(_gaussians, self.ticks, flat[rows].T, sigmas)
             total += up.T @ across
         return total / len(flat) / (2 * np.pi * sigmas.prod())
 
@@ -200,6 +200,7 @@ class _Grid:
         return ax
 
 
-def _bell(gaps: np.ndarray, sigma: float) -> np.ndarray:
-    reach = _REACH * sigma
-    return np.exp(-0.5 * (gaps.clip(max=reach) / sigma) ** 2) * (gaps < reach)
+def _gaussians(ticks: np.ndarray, centres: np.ndarray, sigma: float) -> np.ndarray:
+    """Return the unnormalized Gaussian of each centre at each tick."""
+    gaps = np.abs(ticks - centres[:, None]) / sigma
+    return np.exp(-0.5 * gaps.clip(max=_CUTOFF) ** 2) * (gaps < _CUTOFF)

@@ -70,7 +70,7 @@ def latent_map(
         classes, names = name_classes(labels, len(codes), class_names)
     colors, listed = as_palette(palette, len(names)), 1 < len(names) <= _MAX_LEGEND_ENTRIES
     style = {"s": 12, "alpha": 0.7, "linewidth": 0} | normalize_kwargs(style, PathCollection)
-    with _map(ax, codes) as ax:
+    with _latent_axes(ax, codes) as ax:
         for index, (name, color) in enumerate(zip(names, colors, strict=True)):
             own = {"label": name if listed else None} | ({} if "c" in style else {"color": color})
             ax.scatter(*codes[classes == index].T, **own | style)
@@ -108,8 +108,8 @@ def latent_path(codes: Any, ax: Axes | None = None, **style: Any) -> Axes:
     codes = as_points(codes, "codes", ("T",))
     defaults = {"color": "black", "marker": "o", "markersize": 5, "markevery": [0, len(codes) - 1]}
     style = defaults | normalize_kwargs(style, Line2D)
-    with _map(ax, codes) as ax:
-        # The legend shows the line alone: a dot would hide its dashes.
+    with _latent_axes(ax, codes) as ax:
+        # The line and its dots are drawn apart, since in the legend a dot would hide the dashes.
         ax.plot(*codes.T, **style | {"marker": "none"})
         ax.plot(*codes.T, **style | {"linestyle": "none", "label": None})
         return ax
@@ -142,7 +142,7 @@ def geodesic(latent: Any, start: Any, end: Any, ax: Axes | None = None, **style:
     """
     shape = (_drawable_dim(latent),)
     ends = np.stack([as_like(start, "start", shape), as_like(end, "end", shape)])
-    with _map(ax, ends) as ax:
+    with _latent_axes(ax, ends) as ax:
         return latent_path(latent.metric.geodesic(*ends)(np.linspace(0, 1, 129)), ax, **style)
 
 
@@ -201,9 +201,8 @@ def metric_ellipses(
     codes = as_points(codes, "codes", ("N",))
     codes = as_like(codes, "codes", (len(codes), _drawable_dim(latent)))
     if len(codes) > (n_shown := check_count(n_shown, "n_shown")):
-        scaled = codes / (np.abs(codes).max() or 1)
-        codes = codes[np.sort(farthest_points(scaled, n_shown, least=1e-15))]
-    with _map(ax, codes) as ax:
+        codes = codes[np.sort(farthest_points(codes, n_shown, least=1e-15 * np.ptp(codes) or 1))]
+    with _latent_axes(ax, codes) as ax:
         values, directions = np.linalg.eigh(metric_matrices(latent, codes))
         if not values.any():
             raise ValueError("latent has no ellipses at these codes: its metric is zero there")
@@ -216,7 +215,9 @@ def metric_ellipses(
         if radius is None:
             radius = min(0.05, 0.2 / len(codes) ** 0.5) * width / typical
         longest = max(width / 2, 10 * check_positive(radius, "radius") * typical)
-        return _rings(ax, codes, directions * np.fmin(radius * lengths, longest)[:, None], style)
+        return _draw_ellipses(
+            ax, codes, directions * np.fmin(radius * lengths, longest)[:, None], style
+        )
 
 
 def mixture_ellipses(
@@ -255,12 +256,12 @@ def mixture_ellipses(
     means = as_points(mixture.means_, "mixture's means", ("n_components",))
     values, directions = np.linalg.eigh(mixture.covariances_)
     semi_axes = check_positive(n_std, "n_std") * directions * values[:, None] ** 0.5
-    with _map(ax, means) as ax:
-        return _rings(ax, means, semi_axes, style)
+    with _latent_axes(ax, means) as ax:
+        return _draw_ellipses(ax, means, semi_axes, style)
 
 
 @contextlib.contextmanager
-def _map(ax: Axes | None, codes: np.ndarray) -> Iterator[Any]:
+def _latent_axes(ax: Axes | None, codes: np.ndarray) -> Iterator[Any]:
     """Yield axes with the codes' dimension, and afterwards fit their limits to the codes."""
     with canvas(ax, solid=codes.shape[1] == 3) as ax:
         if codes.shape[1] == 3 and not is_solid(ax):
@@ -275,7 +276,9 @@ def _drawable_dim(latent: Any) -> int:
     return dim
 
 
-def _rings(ax: Axes, centres: np.ndarray, semi_axes: np.ndarray, style: dict[str, Any]) -> Axes:
+def _draw_ellipses(
+    ax: Axes, centres: np.ndarray, semi_axes: np.ndarray, style: dict[str, Any]
+) -> Axes:
     """Draw the ellipse of each pair of columns of `semi_axes` ``(N, dim, dim)``, as one line."""
     angles = np.append(np.linspace(0, 2 * np.pi, 65), np.nan)
     circle = np.stack([np.cos(angles), np.sin(angles)], 1)

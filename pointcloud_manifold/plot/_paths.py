@@ -73,7 +73,7 @@ def strip(
                 f"axes must be 1 to {len(frames.path)} matplotlib Axes, one for each cloud shown, "
                 f"got {len(row)} of type {', '.join({type(ax).__name__ for ax in row})}"
             )
-        frames.hold(row[0])
+        frames.fit_limits(row[0])
         for ax, index in zip(row, frames.spaced(len(row)), strict=True):
             frames.draw(index, ax)
         return row
@@ -98,8 +98,8 @@ def gif(
     file : str or path
         Ends in ".gif". It is written only once all frames are drawn.
     ax : Axes, optional
-        Their whole figure is filmed, with what it already shows, and keeps the last frame.
-        By default a figure of 400 x 400 pixels that pyplot does not hold.
+        Each frame shows their whole figure, with what is already on it. The last stays drawn.
+        By default a figure of 400 x 400 pixels that pyplot does not manage.
     fps : float
         Frames per second, up to 50.
     max_frames : int
@@ -135,7 +135,7 @@ def gif(
     with canvas(ax, solid=frames.path.shape[2] == 3) as ax, mpl.rc_context(settings):
         writer = PillowWriter(fps)  # type: ignore[arg-type]
         writer.setup(ax.figure.figure, file)
-        frames.hold(ax)
+        frames.fit_limits(ax)
         for count, index in enumerate(shown):
             if count:
                 ax.collections[-1].remove()
@@ -156,7 +156,7 @@ class _Frames:
         if values is not None:
             values = as_like(values, "values", (n_points,), (length, n_points))
             self.values = np.broadcast_to(values, (length, n_points))
-            # It turns a name such as "log" into one norm, for all frames to share.
+            # This turns a name such as "log" into one norm object, which all frames then share.
             scale = ScalarMappable(style.get("norm"))
             scale.set_clim(style.pop("vmin", None), style.pop("vmax", None))
             scale.norm.autoscale_None(values)
@@ -166,8 +166,8 @@ class _Frames:
         """Return `count` evenly spaced indices."""
         return np.linspace(0, len(self.path) - 1, count).round().astype(int)
 
-    def hold(self, ax: Axes) -> None:
-        """Let every later picture on axes like `ax` leave room for the whole path."""
+    def fit_limits(self, ax: Axes) -> None:
+        """Give all frames limits that hold the whole path, on axes of the kind of `ax`."""
         points = self.path.reshape(-1, self.path.shape[2])
         if self.style.get("frame") is not None:
             points = np.r_[points, self.camera.as_frame(self.style["frame"])]

@@ -17,6 +17,28 @@ CLOUDS = _rng.random((12, 24, 3)) * _rng.uniform(0.5, 2, (12, 1, 3))
 LABELS = np.arange(12) % 3
 
 
+class Steps:
+    """Counts optimizer steps. `before` maps a count to a function of the optimizer, called then."""
+
+    def __init__(self):
+        self.count, self.before = 0, {}
+
+    def __call__(self, optimizer, args, kwargs):
+        if self.count in self.before:
+            self.before.pop(self.count)(optimizer)
+        self.count += 1
+
+
+def interrupt(_):
+    raise KeyboardInterrupt
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
 def small(**settings):
     defaults = {"n_steps": 5, "batch_size": 4, "progress_bar": False, "random_state": 0}
     if not {"architecture", "decoder"} & settings.keys():
@@ -64,8 +86,11 @@ def busy_embedding(**settings):
 
 def assert_same_model(found, expected, tolerance=0):
     close = {"rtol": tolerance, "atol": tolerance}
-    fitted = {name for name in vars(expected) if name.endswith("_")}
-    assert fitted == {name for name in vars(found) if name.endswith("_")}
+    fitted, theirs = (
+        {name for name in vars(model) if name.endswith("_")} - {"latent_space_"}
+        for model in (expected, found)
+    )
+    assert fitted == theirs
     for name in fitted:
         pair = [getattr(model, name) for model in (found, expected)]
         pair = [x.state_dict() if isinstance(x, nn.Module) else x for x in pair]

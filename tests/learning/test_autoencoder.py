@@ -13,7 +13,6 @@ from pointcloud_manifold.datasets import make_shapes
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.fisher import med, med_bandwidth
 from pointcloud_manifold.learning import PointCloudAutoencoder
-from pointcloud_manifold.learning.training.run import shuffled_batches
 
 
 def small(**settings):
@@ -100,23 +99,18 @@ def test_the_seed_decides_the_model(clouds):
     assert not np.allclose(first, other)
 
 
-def test_the_default_dtype_and_grad_mode_do_not_matter(clouds):
+def test_the_default_dtype_grad_mode_and_autocast_do_not_matter(clouds):
     expected, default = small().fit_transform(clouds), torch.get_default_dtype()
     try:
         torch.set_default_dtype(torch.float64)
         with torch.no_grad():
-            codes = small().fit_transform(clouds)
+            with torch.autocast("cpu"):
+                model = small().fit(clouds)
+            codes = model.transform(clouds)
             assert not torch.is_grad_enabled()
     finally:
         torch.set_default_dtype(default)
     np.testing.assert_array_equal(codes, expected)
-
-
-def test_each_pass_has_a_new_order():
-    batches = shuffled_batches(20, 5, torch.Generator().manual_seed(0))
-    first, second = (torch.cat([next(batches) for _ in range(4)]).tolist() for _ in range(2))
-    assert first != second
-    assert sorted(first) == sorted(second) == list(range(20))
 
 
 def test_clone_and_pipeline(data):

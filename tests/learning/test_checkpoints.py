@@ -9,7 +9,6 @@ import safetensors.torch
 from torch import nn
 
 from pointcloud_manifold.learning import PointCloudAutoencoder
-from pointcloud_manifold.learning.training._optimization import Optimization
 from pointcloud_manifold.nn import Augmentation, IsometricRegularizer, make_networks
 from pointcloud_manifold.nn.losses.contrastive import TEMPERATURES
 from tests.learning.models import (
@@ -20,6 +19,7 @@ from tests.learning.models import (
     busy,
     busy_embedding,
     child_environment,
+    interrupt,
     own_networks,
     small,
 )
@@ -35,27 +35,9 @@ busy(**own_networks(), checkpoint_dir=sys.argv[1]).fit(CLOUDS)
 """
 
 
-@pytest.fixture
-def steps(monkeypatch):
-    """The rates of all steps taken, with `before`, a dict of what to do at some of them."""
-
-    class Steps(list):
-        pass
-
-    taken, descend = Steps(), Optimization.descend
-    taken.before = {}
-
-    def counted(self, loss, rate):
-        taken.before.pop(len(taken), lambda _: None)(self)
-        taken.append(rate)
-        descend(self, loss, rate)
-
-    monkeypatch.setattr(Optimization, "descend", counted)
-    return taken
-
-
-def interrupt(_):
-    raise KeyboardInterrupt
+def spoil(value):
+    """Return a function that sets the last weights that an optimizer holds: the decoder's bias."""
+    return lambda optimizer: optimizer.param_groups[0]["params"][-1].data.fill_(value)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
@@ -64,7 +46,7 @@ def test_a_killed_run_ends_where_an_unbroken_one_does(tmp_path, steps):
     assert run.returncode == -signal.SIGKILL
     assert list(tmp_path.glob("*.partial"))
     resumed = busy(**own_networks(), checkpoint_dir=tmp_path).fit(CLOUDS)
-    assert len(steps) == 6
+    assert steps.count == 6
     assert not list(tmp_path.glob("*.partial"))
     assert_same_model(resumed, busy(**own_networks()).fit(CLOUDS))
 
@@ -78,7 +60,7 @@ def test_an_interrupted_run_goes_on_and_a_finished_one_is_kept(tmp_path, steps, 
     # Without a seed of its own, a run takes the checkpoint's.
     model.set_params(random_state=None, checkpoint_every=2, decoder_widths=[16]).fit(CLOUDS)
     model.fit(CLOUDS)
-    assert len(steps) == 7 + 3
+    assert steps.count == 7 + 3
     assert_same_model(model, busy(precision=precision).fit(CLOUDS))
 
 
@@ -130,20 +112,21 @@ def test_a_truncated_checkpoint_is_refused_and_is_no_model(tmp_path):
     ("step", "value", "cause"),
     [(4, np.nan, "the loss"), (5, np.nan, "the weights"), (5, 1e30, "the loss")],
 )
+@pytest.mark.usefixtures("path")
 def test_divergence_keeps_the_last_good_checkpoint(tmp_path, steps, step, value, cause):
-    steps.before[step] = lambda run: run.weights["decoder.output.bias"].data.fill_(value)
-    model = busy(checkpoint_dir=tmp_path)
+    steps.before[step] = spoil(value)
+    model = busy(checkpoint_dir=tmp_path, validation_fraction=0)
     with pytest.raises(FloatingPointError, match=rf"{cause}.* after {step + 1} .*keeps step 3"):
         model.fit(CLOUDS)
     kept = safetensors.torch.load_file(tmp_path / "checkpoint.safetensors")
     assert kept["module/decoder.output.bias"].abs().max() < 10
-    assert_same_model(model.fit(CLOUDS), busy().fit(CLOUDS))
+    assert_same_model(model.fit(CLOUDS), busy(validation_fraction=0).fit(CLOUDS))
 
 
 @pytest.mark.parametrize(("value", "cause"), [(1e30, "turned NaN or infinite"), (1e9, "rose from")])
 def test_divergence_in_the_last_step_raises_too(tmp_path, steps, value, cause):
-    steps.before[8] = lambda run: run.weights["decoder.output.bias"].data.fill_(value)
-    model = busy(checkpoint_dir=tmp_path)
+    steps.before[8] = spoil(value)
+    model = busy(checkpoint_dir=tmp_path, validation_fraction=0)
     with pytest.raises(FloatingPointError, match=rf"the loss {cause}.* after 9 .*keeps step 6"):
         model.fit(CLOUDS)
     assert not hasattr(model, "encoder_")
@@ -152,12 +135,24 @@ def test_divergence_in_the_last_step_raises_too(tmp_path, steps, value, cause):
 @pytest.mark.parametrize("make", [busy, busy_embedding])
 def test_a_resumed_run_keeps_the_defaults_that_it_began_with(tmp_path, steps, monkeypatch, make):
     unbroken = make().fit(CLOUDS, LABELS)
-    steps.before[len(steps) + 4] = interrupt
+    steps.before[steps.count + 4] = interrupt
     with pytest.raises(KeyboardInterrupt):
         make(checkpoint_dir=tmp_path).fit(CLOUDS, LABELS)
     monkeypatch.setattr(IsometricRegularizer, "default_weight", lambda *_: 99.0)
     monkeypatch.setitem(TEMPERATURES, "sw2", 99.0)
     assert_same_model(make(checkpoint_dir=tmp_path).fit(CLOUDS, LABELS), unbroken)
+
+
+@pytest.mark.parametrize("term", ["regularizer", "validation error"])
+def test_a_nan_that_no_loss_raises_on_stops_the_run(term, monkeypatch):
+    """On a GPU the losses return NaN, as they are made to here."""
+    forward, model = IsometricRegularizer.forward, busy(validation_fraction=0)
+    if term == "regularizer":
+        monkeypatch.setattr(
+            IsometricRegularizer, "forward", lambda *args, **kw: forward(*args, **kw) * np.nan
+        )
+    with pytest.raises(FloatingPointError, match=f"the {term} turned NaN or infinite"):
+        model.fit(CLOUDS, validation_clouds=1e30 * CLOUDS)
 
 
 @pytest.mark.parametrize("learning_rate", [1e5, 1e12])
@@ -195,5 +190,5 @@ def test_checkpoints_of_every_format_version_resume(tmp_path, steps, version):
     stored = ROOT / f"tests/learning/checkpoint_v{version}.safetensors"
     shutil.copy(stored, tmp_path / "checkpoint.safetensors")
     resumed = stored_run(tmp_path)
-    assert len(steps) == 2
+    assert steps.count == 2
     assert_same_model(resumed, stored_run(None), tolerance=1e-6)

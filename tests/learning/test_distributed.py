@@ -4,21 +4,23 @@ import sys
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pointcloud_manifold.learning import (
     PointCloudAutoencoder,
     WassersteinEmbedding,
-    _reconstruction,
 )
 from tests.learning import two_ranks
 from tests.learning.models import (
     CLOUDS,
     LABELS,
     ROOT,
+    Steps,
     assert_same_model,
     busy,
     busy_embedding,
     child_environment,
+    interrupt,
     own_networks,
     small,
 )
@@ -47,14 +49,15 @@ def run_on_loopback(*arguments, folder):
 def folder(tmp_path_factory):
     """The results of the script, which goes on from a run of one process among other things."""
     folder = tmp_path_factory.mktemp("ranks")
-    losses = iter([_reconstruction.reconstruction_loss] * 8)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_reconstruction, "reconstruction_loss", lambda *args: next(losses)(*args))
-        with pytest.raises(StopIteration):
-            busy(**two_ranks.JOINED, checkpoint_dir=folder / "begun").fit(CLOUDS)
+    steps = Steps()
+    steps.before[4] = interrupt
+    with register_optimizer_step_pre_hook(steps), pytest.raises(KeyboardInterrupt):
+        busy(**two_ranks.JOINED, checkpoint_dir=folder / "begun").fit(CLOUDS)
     assert (folder / "begun" / "checkpoint.safetensors").exists()
     run = run_on_loopback(two_ranks.__file__, folder, folder=folder)
-    assert (run.stdout, run.stderr) == ("", "")
+    # With a user's modules, torch's DDP says so once if it finds no unused weights.
+    said = [line for line in run.stderr.splitlines() if "find_unused_parameters" not in line]
+    assert (run.stdout, said) == ("", [])
     return folder
 
 

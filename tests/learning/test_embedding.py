@@ -13,8 +13,6 @@ from sklearn.svm import LinearSVC
 from pointcloud_manifold.datasets import CloudSet, make_part_set
 from pointcloud_manifold.distances import chamfer, earth_movers, pairwise_sliced_wasserstein
 from pointcloud_manifold.learning import PointCloudAutoencoder, WassersteinEmbedding, surface_noise
-from pointcloud_manifold.learning._contrast import Contrast
-from pointcloud_manifold.learning.training._optimization import Optimization
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss
 from tests.learning.models import (
     CLOUDS,
@@ -23,6 +21,7 @@ from tests.learning.models import (
     assert_same_model,
     busy_embedding,
     embedding,
+    interrupt,
 )
 
 load = WassersteinEmbedding.load
@@ -64,20 +63,16 @@ def test_training_lowers_the_held_out_loss_and_serves_an_svm(supervised):
     assert pipeline.score(test, test.labels) > 0.7
 
 
-def test_labels_count_only_if_supervised_and_stay_with_their_clouds(monkeypatch):
+def test_labels_count_only_if_supervised_and_stay_with_their_clouds():
     assert_same_model(embedding().fit(CLOUDS, LABELS), embedding().fit(CLOUDS))
-    losses, seen = Contrast._losses, []
-
-    def spy(self, clouds, views, labels, draws):
-        seen.append(self.training)
-        assert torch.equal(labels, (clouds.mean((1, 2)) > 0).long())
-        return losses(self, clouds, views, labels, draws)
-
-    monkeypatch.setattr(Contrast, "_losses", spy)
-    high = np.arange(12) % 2
-    model = embedding(supervised=True, validation_fraction=0.3)
-    model.fit(CLOUDS + 5 * high[:, None, None], np.array(["a", "b"])[high])
-    assert set(seen) == {True, False}
+    names, still = np.array(list("abc"))[LABELS], Augmentation(rotate=False)
+    model = embedding(supervised=True, augmentation=still, validation_fraction=0.5, batch_size=6)
+    # The clouds of a class are equal and the classes are far apart, so only a cloud with another's
+    # label could make a loss exceed that of choosing among all 11 other views at random.
+    model.set_params(temperature=1e-4, learning_rate=1e-12).fit(CLOUDS[LABELS], names)
+    assert max(*model.loss_curve_, *model.validation_curve_) < np.log(11)
+    model.fit(CLOUDS[LABELS], np.sort(names))
+    assert min(*model.loss_curve_, *model.validation_curve_) > np.log(11)
 
 
 def test_the_default_views_follow_the_sets_up_axis_and_units():
@@ -189,17 +184,14 @@ def test_files_of_every_format_version_open(version):
     assert (model.supervised, model.validation_steps_.tolist()) == (True, [2, 4, 6])
 
 
-def test_a_stopped_run_ends_where_an_unbroken_one_does(model, tmp_path, monkeypatch):
-    descend = Optimization.descend
-    steps = iter([descend] * 4)
-    with monkeypatch.context() as patch:
-        patch.setattr(Optimization, "descend", lambda *args: next(steps)(*args))
-        with pytest.raises(StopIteration):
-            busy_embedding(checkpoint_dir=tmp_path).fit(CLOUDS, LABELS)
-        with pytest.raises(ValueError, match="another run: y is"):
-            busy_embedding(checkpoint_dir=tmp_path).fit(CLOUDS, np.roll(LABELS, 1))
-        steps = iter([descend] * 3)
-        assert_same_model(busy_embedding(checkpoint_dir=tmp_path).fit(CLOUDS, LABELS), model)
+def test_a_stopped_run_ends_where_an_unbroken_one_does(model, tmp_path, steps):
+    steps.before[4] = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        busy_embedding(checkpoint_dir=tmp_path).fit(CLOUDS, LABELS)
+    with pytest.raises(ValueError, match="another run: y is"):
+        busy_embedding(checkpoint_dir=tmp_path).fit(CLOUDS, np.roll(LABELS, 1))
+    assert_same_model(busy_embedding(checkpoint_dir=tmp_path).fit(CLOUDS, LABELS), model)
+    assert steps.count == 4 + 3
 
 
 def test_mixed_precision_and_no_draw_from_torchs_own_generator():
@@ -214,9 +206,9 @@ def test_mixed_precision_and_no_draw_from_torchs_own_generator():
     ("settings", "data", "message"),
     [
         ({"ground_dim": 3}, [CLOUDS], "latent_dim must be a multiple of ground_dim=3"),
-        ({"supervised": True}, [CLOUDS], "y must be the clouds' labels"),
+        ({"supervised": True}, [CLOUDS], "y must be labels.*got None"),
         ({"supervised": True}, [CLOUDS, LABELS[1:]], r"y must have shape \(12,\)"),
-        ({"supervised": True}, [CLOUDS, 0 * LABELS], "two classes"),
+        ({"supervised": True}, [CLOUDS, 0 * LABELS], "2 classes or more"),
         ({"batch_size": 1}, [CLOUDS], "at least 2"),
         ({"validation_fraction": 0.05}, [CLOUDS], "hold out at least 2 clouds"),
         ({"reconstruction_weight": 2}, [CLOUDS], "reconstruction_weight must be at most 1"),

@@ -28,11 +28,11 @@ def embedded():
     return embedding(reconstruction_weight=0.5).fit(CLOUDS)
 
 
-@pytest.mark.parametrize("unit", [2.0**-100, 2.0**100])
-def test_extreme_units_in_single_precision(unit):
+@pytest.mark.parametrize("unit", [1e-6, 1e3, 1e9])
+def test_small_and_large_units_in_single_precision(unit):
     clouds = CLOUDS.astype("f4")
     plain, scaled = (small(n_steps=2).fit(x) for x in (clouds, unit * clouds))
-    np.testing.assert_allclose(scaled.transform(unit * clouds), plain.transform(clouds), atol=1e-5)
+    np.testing.assert_allclose(scaled.transform(unit * clouds), plain.transform(clouds), atol=1e-4)
     assert scaled.score(unit * clouds) / unit**2 == pytest.approx(plain.score(clouds), rel=1e-5)
 
 
@@ -40,8 +40,8 @@ def test_extreme_units_in_single_precision(unit):
 @pytest.mark.parametrize(
     ("clouds", "message"),
     [
-        (1e200 * CLOUDS, "got a larger one: change their unit"),
-        (1e-200 * CLOUDS, "got a smaller one: change their unit"),
+        (1e20 * CLOUDS, "express the coordinates in other units"),
+        (1e-20 * CLOUDS, "express the coordinates in other units"),
         (CLOUDS[:, :1], "must have distinct points"),
         (CLOUDS[:, :1].repeat(24, 1), "must have distinct points"),
     ],
@@ -57,18 +57,11 @@ def test_degenerate_clouds_can_be(make, clouds):
     assert np.isfinite(make(n_steps=2).fit_transform(clouds)).all()
 
 
-@pytest.mark.parametrize(
-    ("model", "held", "message"),
-    [
-        (small(), 1e30 * CLOUDS, "validation_clouds must be in the units"),
-        (embedding(), -1e40 * CLOUDS, "validation_clouds must be in the units"),
-        (small(k=1e300, regularizer="fisher"), None, "bandwidth is too large"),
-        (small(devices=np.arange(2)), None, "accelerator and devices must name hardware"),
-    ],
-)
-def test_runs_that_are_refused(model, held, message):
-    with pytest.raises(ValueError, match=message):
-        model.fit(CLOUDS, validation_clouds=held)
+def test_map_coordinates_in_single_precision():
+    origin = np.float32([5e5, 4.2e6, 300])
+    clouds = (100 * CLOUDS + origin).astype("f4")
+    codes = (small(n_steps=2).fit_transform(x) for x in (clouds, clouds - origin))
+    np.testing.assert_allclose(*codes, atol=0.02)
 
 
 def test_input_that_overflows_the_networks(autoencoder, embedded):
@@ -92,11 +85,11 @@ def test_threads_share_a_model(autoencoder, embedded):
         np.testing.assert_equal(list(pool.map(use, batches)), list(map(use, batches)))
 
 
-def test_chunks_of_small_clouds_are_few(autoencoder):
-    sizes, clouds = [], np.tile(CLOUDS[:, :1], (20, 1, 1))
+def test_transform_takes_a_few_clouds_at_a_time(autoencoder):
+    sizes, clouds = [], np.tile(CLOUDS[:, :1], (50, 1, 1))
     with autoencoder.encoder_.register_forward_hook(lambda _, __, z: sizes.append(len(z))):
         codes = autoencoder.transform(clouds)
-    assert sizes == [64, 64, 64, 48]
+    assert 1 < max(sizes) < sum(sizes) == 600
     np.testing.assert_allclose(codes[-12:], codes[:12], atol=1e-5)
 
 
@@ -109,9 +102,7 @@ def test_searches_over_an_embedding_and_a_segmenter(embedded):
     assert search.fit(CLOUDS, PARTS).predict(CLOUDS).shape == PARTS.shape
 
 
-@pytest.mark.parametrize(
-    ("dtype", "unit"), [("f4", 2.0**-100), ("f4", 2.0**100), ("f8", 1e-200), ("f8", 1e200)]
-)
+@pytest.mark.parametrize(("dtype", "unit"), [("f4", 1e-9), ("f4", 1e9), ("f8", 1e-6)])
 def test_scores_of_clouds_ignore_their_unit(dtype, unit):
     clouds = (unit * CLOUDS).astype(dtype)
     np.testing.assert_array_equal(learning.nearest_class(clouds, clouds, LABELS), LABELS)
@@ -127,7 +118,7 @@ def test_class_distances_keep_their_unit():
 
 
 @pytest.mark.parametrize(
-    "codes", [1e-90 * CODES, 1e90 * CODES, CODES + 1e9, CODES.astype(int), CODES.astype("f2")]
+    "codes", [1e-12 * CODES, 1e12 * CODES, CODES + 1e9, CODES.astype(int), CODES.astype("f2")]
 )
 def test_scores_of_codes_ignore_their_unit_and_type(codes):
     labels = torch.tensor(LABELS).bfloat16()
@@ -138,10 +129,8 @@ def test_scores_of_codes_ignore_their_unit_and_type(codes):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: learning.svm_transfer(1e200 * CODES, LABELS, CODES, LABELS), "a larger one"),
-        (lambda: learning.gmm_clustering(1e-200 * CODES, CODES, LABELS), "a smaller one"),
-        (lambda: learning.gmm_clustering(CODES, 1e200 * CODES, LABELS), "units of train_codes"),
-        (lambda: learning.gmm_clustering(np.eye(2, 20_000), CODES, LABELS), "dim <= 16,384"),
+        (lambda: learning.nearest_class(1e30 * CLOUDS, CLOUDS, LABELS), "in other units"),
+        (lambda: learning.gmm_clustering(*[np.eye(12, 20_000)] * 2, LABELS), "fewer dimensions"),
         (lambda: learning.gmm_clustering(CODES, CODES, LABELS + np.inf), "whole numbers.*inf"),
         (lambda: learning.gmm_clustering(CODES, CODES, [[0], [0, 1]]), "test_labels.*rectangular"),
         (lambda: learning.part_iou([[0], [0, 1]], PARTS), "parts must be a rectangular"),

@@ -4,7 +4,6 @@ import torch
 
 import pointcloud_manifold as pcm
 from pointcloud_manifold.learning import gmm_clustering, latent_distortion
-from pointcloud_manifold.learning.evaluation import distortion as _distortion
 
 
 def test_clusters_of_points_score_as_worked_by_hand():
@@ -34,8 +33,7 @@ def lone_point(decoder, dim):
     return pcm.LatentSpace(lambda z: decoder(z)[:, None], dim, space)
 
 
-def test_polar_coordinates_have_their_known_distortion(monkeypatch):
-    monkeypatch.setattr(_distortion, "_ENTRIES_AT_ONCE", 8)
+def test_polar_coordinates_have_their_known_distortion():
     latent = lone_point(lambda z: z[:, :1] * torch.stack([z.cos(), z.sin(), 0 * z], 1)[..., 1], 2)
     result = latent_distortion(latent, torch.tensor([[0.5, 1], [1, 2], [3, 0]], requires_grad=True))
     np.testing.assert_allclose(result.condition_numbers, [4, 1, 9], rtol=0.02)

@@ -8,7 +8,6 @@ from pointcloud_manifold.learning import (
     class_retention,
     nearest_class,
 )
-from pointcloud_manifold.learning.evaluation import nearest_class as _nearest_class
 from pointcloud_manifold.learning.evaluation._chamfer_bounds import ChamferBounds
 
 
@@ -19,8 +18,7 @@ def all_chamfers(a, b):
 
 @pytest.mark.parametrize("dim", [1, 2, 3, 5])
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e-9, 0), (1, 5e6)])
-def test_the_search_is_exact(dim, scale, shift, monkeypatch):
-    monkeypatch.setattr(_nearest_class, "_CLOUDS_AT_ONCE", 7)
+def test_the_search_is_exact(dim, scale, shift):
     rng = np.random.default_rng(dim)
     train, clouds = (
         rng.normal(size=(count, n, dim)) * rng.uniform(0, 1, (count, 1, dim)) * scale + shift
@@ -45,17 +43,15 @@ def test_flat_identical_and_no_clouds():
     assert class_distances(train[:0], train, [0, 1]).shape == (0, 2)
 
 
-def test_few_pairs_are_measured(monkeypatch):
-    clouds, labels = pcm.datasets.make_shapes(110, 256, random_state=0)
-    counts = []
+def test_the_bounds_rule_out_most_pairs():
+    clouds = torch.from_numpy(pcm.datasets.make_shapes(110, 256, random_state=0)[0])
+    nearest = pcm.distances.chamfer(clouds[100:, None], clouds[:100]).amin(1, keepdim=True)
+    assert (ChamferBounds(clouds[:100])(clouds[100:]) < nearest).double().mean() < 0.25
 
-    def counting(a, b):
-        counts.append(len(b))
-        return pcm.distances.chamfer(a, b)
 
-    monkeypatch.setattr(_nearest_class, "chamfer", counting)
-    nearest_class(clouds[100:], clouds[:100], labels[:100])
-    assert 10 <= sum(counts) < 200
+def test_many_clouds_are_searched_in_chunks():
+    train, clouds = np.arange(20_000.0).reshape(-1, 1, 1), np.arange(0.2, 300).reshape(-1, 1, 1)
+    np.testing.assert_array_equal(nearest_class(clouds, train, train.ravel()), np.arange(300))
 
 
 def test_retention_counts_the_interpolants_in_either_ends_class():

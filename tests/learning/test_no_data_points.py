@@ -26,6 +26,9 @@ def test_every_estimator_names_the_cloud_and_the_row():
         autoencoder.fit,
         embedded.fit,
         lambda clouds: segmenter.fit(clouds, PARTS),
+        autoencoder.transform,
+        embedded.critical_points,
+        segmenter.predict,
         lambda clouds: autoencoder.fit(CLOUDS, validation_clouds=clouds),
     ):
         with pytest.raises(ValueError, match=r"no-data point in cloud 7, row 5: \[-9999.0, "):

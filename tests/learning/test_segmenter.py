@@ -134,7 +134,7 @@ def test_without_categories_a_shape_gains_nothing_from_the_parts_of_others():
     [
         (lambda e: segmenter(None).fit(TRAIN, TRAIN.parts), "encoder must be the encoder_"),
         (lambda e: segmenter(e).fit(TRAIN, TRAIN.labels), r"parts must have shape \(32, 64\)"),
-        (lambda e: segmenter(e).fit(TRAIN.points[..., :2], TRAIN.parts), r"\(N, n, 3\)"),
+        (lambda e: segmenter(e).fit(TRAIN.points[..., :2], TRAIN.parts), r"n_points, 3\)"),
         (lambda e: part_iou(TEST.parts, TEST.parts.astype(str)), "labels like parts"),
     ],
 )

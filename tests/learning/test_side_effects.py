@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from pointcloud_manifold.learning import PointCloudAutoencoder, _reconstruction
+from pointcloud_manifold.learning import PointCloudAutoencoder
 
 CLOUDS = np.random.default_rng(0).random((8, 16, 3))
 
@@ -19,7 +19,8 @@ from pointcloud_manifold.learning import PointCloudAutoencoder
 from pointcloud_manifold.nn import Augmentation, PointNetEncoder
 
 def state():
-    names = ["", "lightning", "lightning.pytorch", "lightning.pytorch.utilities.rank_zero"]
+    # Importing Lightning configures its own top loggers, which are not ours to restore.
+    names = ["", "lightning.fabric.utilities.rank_zero", "lightning.pytorch.utilities.rank_zero"]
     return {
         "rng": pickle.dumps(
             (random.getstate(), np.random.get_state(), torch.get_rng_state().tolist())
@@ -42,17 +43,13 @@ before = state()
 clouds = np.random.default_rng(0).random((8, 16, 3))
 model = PointCloudAutoencoder(n_steps=3, progress_bar=False).fit(clouds)
 model.set_params(encoder=dropping, regularizer="euclidean", augmentation=Augmentation())
-model.set_params(validation_fraction=0.2).fit(clouds)
+for precision in ("64-true", "bf16-mixed", "16-mixed"):
+    model.set_params(validation_fraction=0.2, devices="auto", precision=precision).fit(clouds)
 pickle.loads(pickle.dumps(model)).inverse_transform(model.transform(clouds))
 changed = [name for name, value in state().items() if value != before[name]]
 assert not changed, changed
 assert "PointCloudAutoencoder" in model._repr_html_()
-assert not {"geomstats", "lightning"} & set(sys.modules)
-
-import lightning.fabric
-before = state()
-model.set_params(devices="auto").fit(clouds)
-assert state() == before
+assert "geomstats" not in sys.modules
 
 # Ctrl-C, from outside, in the middle of a long fit.
 endless = PointCloudAutoencoder(n_steps=10**9, progress_bar=False)
@@ -99,10 +96,8 @@ def test_one_progress_bar_counts_all_steps(capsys):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_signals_reach_the_programs_own_handlers(monkeypatch, number):
-    monkeypatch.setattr(
-        _reconstruction, "reconstruction_loss", lambda *_: signal.raise_signal(number)
-    )
+def test_signals_reach_the_programs_own_handlers(steps, number):
+    steps.before[1] = lambda _: signal.raise_signal(number)
     inherited = signal.signal(number, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -11,29 +11,20 @@ from torch import nn
 
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.fisher import med_bandwidth
-from pointcloud_manifold.learning import PointCloudAutoencoder, _reconstruction
+from pointcloud_manifold.learning import PointCloudAutoencoder
 from pointcloud_manifold.nn import ARCHITECTURES, Augmentation, IsometricRegularizer, make_networks
-from tests.learning.models import CLOUDS, assert_same_model, busy, own_networks, small
+from tests.learning.models import CLOUDS, Apply, assert_same_model, busy, own_networks, small
 
 SPREAD = CLOUDS.reshape(-1, 3).var(axis=0).mean() ** 0.5
 CENTRE = CLOUDS.mean(axis=(0, 1))
 
 
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.forward = function
-
-
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_every_architecture_trains_and_loads(name, tmp_path, monkeypatch):
-    step = torch.optim.Adam.step
-
-    def checked(adam):  # DDP needs a gradient for every weight.
+def test_every_architecture_trains_and_loads(name, tmp_path, steps):
+    def check_gradients(adam):  # DDP needs one for every weight.
         assert all(weight.grad is not None for weight in adam.param_groups[0]["params"])
-        return step(adam)
 
-    monkeypatch.setattr(torch.optim.Adam, "step", checked)
+    steps.before[0] = check_gradients
     state = torch.get_rng_state()
     model = small(architecture=name, latent_dim=32, n_steps=2, batch_size=2, regularizer="fisher")
     codes = model.fit(CLOUDS).transform(CLOUDS[:2])
@@ -147,21 +138,34 @@ def test_units_do_not_matter_to_the_regularizer_or_the_augmentation():
     np.testing.assert_allclose(*codes, atol=1e-6)
 
 
-def test_the_target_is_the_turned_cloud_without_its_noise(monkeypatch):
-    targets, given, loss = [], [], _reconstruction.reconstruction_loss
-    monkeypatch.setattr(
-        _reconstruction,
-        "reconstruction_loss",
-        lambda decoded, clouds, evenness: targets.append(clouds) or loss(decoded, clouds, evenness),
+def test_the_target_is_the_turned_cloud_without_its_noise():
+    """A decoder that puts all points at one height on the up axis has the same loss at any turn."""
+    given, networks = [], own_networks()
+    networks["encoder"].register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
+    point = torch.tensor([0.0, 0, 1])
+    networks["decoder"] = Apply(lambda codes: 0 * codes[:, :1, None] + point)
+    settings = {"batch_size": 12, "evenness": 0, "n_steps": 1}
+    noisy = small(**networks, **settings, augmentation=Augmentation(jitter=0.1)).fit(CLOUDS)
+    expected = chamfer(point[None], (CLOUDS - CENTRE) / SPREAD).mean().item()
+    assert noisy.loss_curve_[0] == pytest.approx(expected, rel=1e-5)
+    seen = given[-1].numpy() * SPREAD
+    small(**networks, **settings, augmentation=Augmentation()).fit(CLOUDS)
+    assert (seen - given[-1].numpy() * SPREAD).std() == pytest.approx(0.1, rel=0.1)
+    point[0] = 1  # Off that axis, the turn shows.
+    turned = small(**networks, **settings, augmentation=Augmentation()).fit(CLOUDS)
+    unturned = small(**networks, **settings).fit(CLOUDS)
+    assert turned.loss_curve_[0] != pytest.approx(unturned.loss_curve_[0], rel=1e-3)
+
+
+def test_each_epoch_has_every_cloud_once_in_a_new_order():
+    seen, encoder = [], own_networks()["encoder"]
+    encoder.register_forward_pre_hook(
+        lambda module, inputs: seen.extend(inputs[0][:, 0, 0].tolist() * module.training)
     )
-    encoder = own_networks()["encoder"]
-    encoder.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
-    small(encoder=encoder, augmentation=Augmentation(jitter=0.1), batch_size=12).fit(CLOUDS)
-    target, noise = targets[-1].numpy() * SPREAD, (given[-1] - targets[-1]).numpy() * SPREAD
-    assert noise.std() == pytest.approx(0.1, rel=0.1)
-    radii = [np.sort(np.linalg.norm(x, axis=-1), axis=None) for x in (target, CLOUDS - CENTRE)]
-    np.testing.assert_allclose(*radii, rtol=1e-5)
-    assert not np.allclose(np.sort(target, axis=None), np.sort(CLOUDS - CENTRE, axis=None), 0, 0.01)
+    small(encoder=encoder, n_steps=6).fit(CLOUDS)
+    assert seen[:12] != seen[12:]
+    assert len(set(seen[:12])) == 12
+    assert sorted(seen[:12]) == sorted(seen[12:])
 
 
 def test_epochs_and_a_held_out_fraction():
@@ -259,8 +263,8 @@ def test_bad_settings(name):
         ({"regularizer": "points", "regularizer_options": {"scale_free": False}}, "be a number"),
         ({"validation_fraction": 0.95}, "must leave clouds"),
         ({"encoder": nn.Flatten()}, r"encoder must map.*\(2, 2\), got \(2, 72\)"),
-        ({"encoder": nn.Conv1d(3, 2, 1)}, r"encoder failed on .*n_points, D\) = \(2, 24, 3\)"),
-        ({"decoder": nn.Linear(8, 72)}, r"decoder failed on .*latent_dim\) = \(2, 2\)"),
+        ({"encoder": nn.Conv1d(3, 2, 1)}, r"encoder must map.*\(2, 24, 3\).*but failed"),
+        ({"decoder": nn.Linear(8, 72)}, r"decoder must map.*\(2, 2\).*but failed"),
         ({"encoder": Apply(lambda x: x[:, :1, :2].squeeze())}, r"\(1, 2\), got \(2,\)"),
         ({"decoder": nn.Identity()}, r"decoder must map.*got \(2, 2\)"),
     ],

@@ -12,7 +12,6 @@ from pointcloud_manifold.learning import (
     svm_transfer,
 )
 from pointcloud_manifold.learning.evaluation import transfer as _transfer
-from pointcloud_manifold.learning.evaluation._svm import fit_svm
 
 
 def blobs(n=150, dim=6, n_classes=4, seed=0):
@@ -22,28 +21,6 @@ def blobs(n=150, dim=6, n_classes=4, seed=0):
     codes = rng.normal(size=(n_classes, dim))[labels] + rng.normal(size=(2 * n, dim))
     codes = codes @ rng.normal(size=(dim, dim)) + 2
     return codes[:n], labels[:n], codes[n:], labels[n:]
-
-
-@pytest.mark.parametrize(("n", "dim"), [(200, 5), (60, 40), (20, 50)])
-def test_the_weights_are_liblinears(n, dim):
-    codes, labels, *_ = blobs(n, dim)
-    costs = [1e-3, 0.1, 3.0]
-    for cost, weights in zip(costs, fit_svm(codes, labels, 4, costs), strict=True):
-        model = LinearSVC(C=cost, dual=False, tol=1e-12, max_iter=10**5).fit(codes, labels)
-        np.testing.assert_allclose(weights, np.c_[model.coef_, model.intercept_], atol=2e-5)
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_the_gradient_vanishes_on_awkward_codes(seed):
-    rng = np.random.default_rng(seed)
-    n, dim = rng.integers(2, 80), rng.integers(1, 30)
-    codes = rng.normal(size=(n, dim)) * 10.0 ** rng.uniform(-3, 1, dim)
-    codes = np.round(codes)[rng.integers(n, size=n)] if seed % 2 else codes  # ties and twins
-    labels, costs = rng.integers(3, size=n), 10.0 ** rng.uniform(-3, 3, 3)
-    rows, signs = np.c_[codes, np.ones(n)], np.where(labels == np.arange(4)[:, None], 1, -1)
-    for cost, weights in zip(costs, fit_svm(codes, labels, 4, costs), strict=True):
-        gradient = weights - 2 * cost * (signs * (1 - signs * (weights @ rows.T)).clip(0)) @ rows
-        assert np.abs(gradient).max() < 1e-8 * cost * np.abs(rows).sum()
 
 
 @pytest.mark.parametrize("n_classes", [2, 5])
@@ -98,6 +75,12 @@ def test_tensors_text_and_columns_are_accepted():
     assert np.mean(score.predictions == names[truth]) == score.accuracy
 
 
+def test_one_code_of_each_class_is_enough_and_numpys_generator_is_left_alone():
+    before = repr(np.random.get_state())  # noqa: NPY002
+    assert svm_transfer([[0], [1]], [0, 1], [[-1], [2]], [0, 1]).accuracy == 1
+    assert repr(np.random.get_state()) == before  # noqa: NPY002
+
+
 def test_unseen_classes_are_errors():
     score = svm_transfer([[0], [1]], [0, 1], [[0], [0], [1], [1]], [0, 0, 7, 8], C=1)
     assert (score.accuracy, score.class_accuracy) == (0.5, pytest.approx(1 / 3))
@@ -148,9 +131,8 @@ def test_noise_reaches_both_sets_and_each_level_its_encoder():
         ({"train_codes": np.full((150, 6), np.nan)}, "train_codes must be finite"),
         ({"train_codes": np.ones((150, 6))}, "150 times the same code"),
         ({"train_codes": np.ones((150, 6, 3))}, r"train_codes must have shape \(N, dim\)"),
-        ({"train_codes": np.ones((2, 16385))}, "dim <= 16,384"),
         ({"test_codes": np.ones((150, 5))}, r"test_codes must have shape \(N, 6\)"),
-        ({"train_labels": np.zeros(150)}, "two classes or more"),
+        ({"train_labels": np.zeros(150)}, "2 classes or more"),
         ({"train_labels": np.arange(9)}, r"train_labels must have shape \(150,\), got \(9,\)"),
         ({"train_labels": [0, 1, np.nan] * 50}, "whole numbers or text, got nan"),
         ({"train_labels": ["a", "b", None] * 50}, "whole numbers or text, got None"),
@@ -158,7 +140,6 @@ def test_noise_reaches_both_sets_and_each_level_its_encoder():
         ({"protocol": "raw"}, "protocol must be one of"),
         ({"C": [1, 0]}, "C must be a positive"),
         ({"C": []}, "at least one"),
-        ({"C": 1e20}, "lower C, or rescale"),
         ({"label_share": 5}, "label_share must be at most 1"),
     ],
 )

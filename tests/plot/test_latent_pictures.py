@@ -37,7 +37,7 @@ def test_no_two_classes_share_a_colour(count):
 
 def test_colours_blend_by_the_papers_rule():
     weights = np.exp(7 / np.array([2, 3, 6]))
-    colors = plot.class_colors([[2e-200, 3e-200, 6e-200], [0, 0, 0]], palette=np.eye(3))
+    colors = plot.class_colors([[2e-24, 3e-24, 6e-24], [0, 0, 0]], palette=np.eye(3))
     np.testing.assert_allclose(colors, [weights / weights.sum(), [1 / 3] * 3])
 
 

@@ -8,11 +8,9 @@ import numpy as np
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score, silhouette_score
 from sklearn.mixture import GaussianMixture
 
+from pointcloud_manifold._limits import MAX_MATRIX_ENTRIES, check_size
 from pointcloud_manifold._validation import RandomState, as_generator, check_count
-from pointcloud_manifold.learning.labels import as_codes, as_labels, as_training_codes, spread
-
-#: Test codes lie within so many spreads of the training codes, or their squares might overflow.
-_MAX_REACH = 1e40
+from pointcloud_manifold.learning.labels import as_classes, as_codes, spread
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ def gmm_clustering(
     Parameters
     ----------
     train_codes : array-like of shape (N, dim)
-        With dim up to 16,384. The paper passes its training and validation sets together.
+        The paper passes its training and validation sets together.
     test_codes : array-like of shape (M, dim)
     test_labels : array-like of shape (M,)
     n_components : int, optional
@@ -89,21 +87,21 @@ def gmm_clustering(
     >>> round(score.nmi, 3), round(score.silhouette, 2)
     (1.0, 0.97)
     """
-    train = as_training_codes(train_codes)
+    train = as_codes(train_codes, "train_codes")
     test = as_codes(test_codes, "test_codes", train.shape[1])
-    names, truth = np.unique(as_labels(test_labels, "test_labels", len(test)), return_inverse=True)
+    names, truth = as_classes(test_labels, "test_labels", len(test))
     count = len(names) if n_components is None else check_count(n_components, "n_components")
     if count > len(train):
         raise ValueError(f"train_codes must hold {count} codes or more, got {len(train)}")
-    unit = spread(train, "train_codes")
-    if (size := np.abs(test - train[0]).max()) > _MAX_REACH * unit:
-        raise ValueError(
-            f"test_codes must be in the units of train_codes, whose spread is {unit:.3g}, got "
-            f"codes {size:.3g} away from them"
-        )
+    check_size(
+        count * train.shape[1] ** 2,
+        "entries in the mixture's covariance matrices",
+        MAX_MATRIX_ENTRIES,
+        "project the codes to fewer dimensions first",
+    )
     mixture = GaussianMixture(
         count,
-        reg_covar=1e-6 * unit**2 / train.shape[1],
+        reg_covar=1e-6 * spread(train, "train_codes") ** 2 / train.shape[1],
         max_iter=1000,
         n_init=check_count(n_init, "n_init"),
         random_state=int(as_generator(random_state).integers(2**32)),

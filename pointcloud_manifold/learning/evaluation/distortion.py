@@ -9,8 +9,7 @@ import torch
 
 from pointcloud_manifold._validation import as_real
 from pointcloud_manifold.learning.labels import as_codes
-
-_ENTRIES_AT_ONCE = 2**20
+from pointcloud_manifold.ops.runtime.chunks import chunks
 
 
 @dataclass(frozen=True)
@@ -78,8 +77,7 @@ def latent_distortion(latent: Any, codes: Any) -> Distortion:
     (4.0, 0.36)
     """
     codes = as_codes(codes, "codes", latent_dim(latent))
-    size = max(1, _ENTRIES_AT_ONCE // codes.shape[1] ** 2)
-    parts = np.split(codes, range(size, len(codes), size))
+    parts = (codes[rows] for rows in chunks(len(codes), codes.shape[1] ** 2))
     values = np.concatenate([np.linalg.eigvalsh(metric_matrices(latent, part)) for part in parts])
     least, most = values[:, 0], values[:, -1]
     conditions = np.divide(most, least, out=np.full(len(codes), np.inf), where=least > 0)

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._limits import check_length
 from pointcloud_manifold._validation import as_cloud
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.learning.evaluation._chamfer_bounds import ChamferBounds
-from pointcloud_manifold.learning.labels import as_labels, positions
-from pointcloud_manifold.ops.runtime.scaling import safe_unit
+from pointcloud_manifold.learning.labels import as_classes, as_labels, positions
+from pointcloud_manifold.ops.runtime.chunks import chunks
 
-_CLOUDS_AT_ONCE = 256
-#: The fewest and the most candidates whose distances are measured in one call.
+#: Candidates are measured in batches that double from the first size to the last.
 _FIRST_BATCH, _LAST_BATCH = 4, 64
 
 
@@ -69,8 +69,7 @@ def class_distances(clouds: Any, train_clouds: Any, train_labels: Any) -> np.nda
     >>> class_distances([[1.0]], [[[0.0]], [[3.0]], [[5.0]]], ["a", "b", "b"]).tolist()
     [2.0, 8.0]
     """
-    train = _Labelled(train_clouds, train_labels)
-    return train.search(clouds, "clouds", every_class=True) * train.unit * train.unit
+    return _ClassSearch(train_clouds, train_labels).distances(clouds, "clouds", every_class=True)
 
 
 def nearest_class(clouds: Any, train_clouds: Any, train_labels: Any) -> np.ndarray:
@@ -95,8 +94,8 @@ def nearest_class(clouds: Any, train_clouds: Any, train_labels: Any) -> np.ndarr
     >>> nearest_class([[[0, 0], [0.1, 0.8]]], train, ["flat", "upright"]).tolist()
     ['upright']
     """
-    train = _Labelled(train_clouds, train_labels)
-    return train.names[train.search(clouds, "clouds").argmin(-1)]
+    train = _ClassSearch(train_clouds, train_labels)
+    return train.names[train.distances(clouds, "clouds").argmin(-1)]
 
 
 def class_retention(
@@ -135,7 +134,7 @@ def class_retention(
     >>> class_retention(path, [["a", "c"]], train, labels)
     ClassRetention(share=0.5, whole_paths=0.0)
     """
-    paths, train = as_cloud(paths, "paths"), _Labelled(train_clouds, train_labels)
+    paths, train = as_cloud(paths, "paths"), _ClassSearch(train_clouds, train_labels)
     if paths.ndim != 4 or len(paths) == 0 or paths.shape[1] < 3:
         raise ValueError(
             "paths must be decoded clouds of shape (P, T, n, D) with P >= 1 and T >= 3, "
@@ -146,13 +145,13 @@ def class_retention(
         raise ValueError(
             f"end_labels must be among train_labels, got {labels[ends < 0][0].item()!r}"
         )
-    found = train.search(paths[:, 1:-1], "paths").argmin(-1)
+    found = train.distances(paths[:, 1:-1], "paths").argmin(-1)
     kept = (found[..., None] == ends[:, None]).any(2)
     return ClassRetention(float(kept.mean()), float(kept.all(1).mean()), train.names[found])
 
 
-class _Labelled:
-    """Training clouds with their classes. Lengths are measured in `unit`."""
+class _ClassSearch:
+    """Branch and bound over labelled clouds: a pair is measured only if its bound might win."""
 
     def __init__(self, clouds: Any, labels: Any) -> None:
         self.clouds = as_cloud(clouds, "train_clouds").detach()
@@ -160,51 +159,44 @@ class _Labelled:
             raise ValueError(
                 f"train_clouds must have shape (N, m, D) with N >= 1, got {(*self.clouds.shape,)}"
             )
-        labels = as_labels(labels, "train_labels", len(self.clouds))
-        self.names, self.classes = np.unique(labels, return_inverse=True)
-        sizes = self.clouds.amax((1, 2)).maximum(-self.clouds.amin((1, 2)))
-        self.unit = safe_unit(float(sizes.median()))
-        self.clouds = self._in_unit(self.clouds)
+        self.names, self.classes = as_classes(labels, "train_labels", len(self.clouds))
 
-    def _in_unit(self, clouds: Tensor) -> Tensor:
-        return clouds if self.unit == 1 else clouds / self.unit
+    def distances(self, clouds: Any, name: str, every_class: bool = False) -> np.ndarray:
+        """Return the distances ``(..., n_classes)`` from `clouds` to the classes.
 
-    def search(self, clouds: Any, name: str, every_class: bool = False) -> np.ndarray:
-        """Return distances ``(..., n_classes)``: exact, or just with the right class least."""
+        Unless `every_class`, they are only upper bounds, of which the nearest class has the least.
+        """
         clouds = as_cloud(clouds, name).detach().to(self.clouds.device)
         if clouds.shape[-1] != self.clouds.shape[-1]:
             raise ValueError(
                 f"{name} must have the {self.clouds.shape[-1]} coordinates of train_clouds, "
                 f"got {clouds.shape[-1]}"
             )
-        flat, bound = (
-            self._in_unit(clouds).reshape(-1, *clouds.shape[-2:]),
-            ChamferBounds(self.clouds),
-        )
+        flat = clouds.reshape(-1, *clouds.shape[-2:])
+        size = max(float(x.norm(np.inf)) for x in (flat, self.clouds) if len(x))
+        check_length(size or 1, f"the largest coordinate of {name} and train_clouds")
+        lower_bounds = ChamferBounds(self.clouds)
         distances = np.full((len(flat), len(self.names)), np.inf)
-        for start in range(0, len(flat), _CLOUDS_AT_ONCE):
-            for row, bounds in enumerate(bound(flat[start : start + _CLOUDS_AT_ONCE]), start):
-                self._narrow(flat[row], bounds.cpu().numpy(), distances[row], every_class)
-        if np.isinf(distances.min(1)).any():
-            raise ValueError(
-                f"{name} must be in the units of train_clouds, got distances whose squares overflow"
-            )
+        for rows in chunks(len(flat), lower_bounds.entries_each):
+            all_bounds = lower_bounds(flat[rows]).cpu().numpy()
+            for cloud, bounds, best in zip(flat[rows], all_bounds, distances[rows], strict=True):
+                self._search(cloud, bounds, best, every_class)
         return distances.reshape(*clouds.shape[:-2], len(self.names))
 
-    def _narrow(
+    def _search(
         self, cloud: Tensor, bounds: np.ndarray, best: np.ndarray, every_class: bool
     ) -> None:
-        """Lower `best` by measuring candidates, the likeliest first, until none can matter."""
-        waiting, size = np.ones(len(bounds), bool), _FIRST_BATCH
+        """Lower `best` by measuring candidates, lowest bound first, until none can change it."""
+        unmeasured, size = np.ones(len(bounds), bool), _FIRST_BATCH
         while True:
             if every_class:
-                matters = bounds < best[self.classes]
-            else:
-                leads = (self.classes == best.argmin()) & (best.min() < np.inf)
-                matters = (bounds < best.min()) & ~leads
-            if not len(rows := np.flatnonzero(waiting & matters)):
+                might_win = bounds < best[self.classes]
+            else:  # A nearer cloud of the leading class would not change the answer.
+                is_leading = (self.classes == best.argmin()) & (best.min() < np.inf)
+                might_win = (bounds < best.min()) & ~is_leading
+            if not len(rows := np.flatnonzero(unmeasured & might_win)):
                 return
             rows = rows[bounds[rows].argsort()[:size]]
             found = chamfer(cloud, self.clouds[torch.from_numpy(rows)])
             np.minimum.at(best, self.classes[rows], found.cpu().numpy())
-            waiting[rows], size = False, min(2 * size, _LAST_BATCH)
+            unmeasured[rows], size = False, min(2 * size, _LAST_BATCH)

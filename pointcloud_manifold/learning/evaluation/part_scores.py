@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from pointcloud_manifold.learning.labels import as_label_array, as_labels
+from pointcloud_manifold.learning.labels import as_labels, as_parts
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,11 @@ def part_iou(parts: Any, predicted: Any, categories: Any = None) -> PartScore:
     found = as_parts(predicted, "predicted", truth.shape)
     if (truth.dtype.kind in "US") != (found.dtype.kind in "US"):
         raise ValueError(f"predicted must be labels like parts' {truth.dtype}, got {found.dtype}")
-    groups = _linked(truth) if categories is None else as_categories(categories, len(truth))
+    groups = (
+        _infer_categories(truth)
+        if categories is None
+        else as_labels(categories, "categories", len(truth))
+    )
     scores = []
     for category in np.unique(groups):
         x, y = truth[groups == category], found[groups == category]
@@ -78,26 +82,10 @@ def part_iou(parts: Any, predicted: Any, categories: Any = None) -> PartScore:
     return PartScore(*(float(np.mean(x)) for x in (by_shape, by_category, truth == found)))
 
 
-def _linked(parts: np.ndarray) -> np.ndarray:
-    """Return a number for each shape, the same for those that a chain of shared parts links."""
+def _infer_categories(parts: np.ndarray) -> np.ndarray:
+    """Return a category for each shape. Parts are in one category if any shape has them both."""
     names = np.unique(parts)
     rows = np.searchsorted(names, parts)
     edges = rows[:, 0].repeat(rows.shape[1]), rows.ravel()
     graph = coo_array((np.ones(rows.size, bool), edges), shape=(len(names), len(names)))
     return connected_components(graph.tocsr(), directed=False)[1][rows[:, 0]]
-
-
-def as_parts(value: Any, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """Return `value` as a label for each point of each cloud."""
-    value = as_label_array(value, name)
-    found = value.shape
-    if len(found) != 2 or 0 in found or shape not in (None, found):
-        raise ValueError(
-            f"{name} must have shape {shape or '(N, n)'}, a label for each point, got {found}"
-        )
-    return as_labels(value, name, *found).reshape(found)
-
-
-def as_categories(value: Any, count: int) -> np.ndarray:
-    """Return the category of each of `count` shapes, by default the same."""
-    return np.zeros(count, np.int64) if value is None else as_labels(value, "categories", count)

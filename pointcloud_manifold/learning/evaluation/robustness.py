@@ -169,7 +169,7 @@ def noise_transfer(
             )
     if not callable(noise):
         raise ValueError(f"noise must be a function of clouds and a level, got {noise!r}")
-    # Encoding is slow, so whatever would be refused after it is refused now.
+    # Encoding is slow, so check the arguments of svm_transfer before it.
     check_costs(protocol, C)
     index_classes(train_labels, len(train_clouds), test_labels, len(test_clouds))
     train_seed, test_seed, seed = as_generator(random_state).integers(2**32, size=3).tolist()

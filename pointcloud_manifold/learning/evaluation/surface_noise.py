@@ -7,10 +7,8 @@ import torch
 
 from pointcloud_manifold._validation import as_cloud, check_count, flatten_batches
 from pointcloud_manifold.ops.neighbors.graph import knn_graph
-from pointcloud_manifold.ops.runtime.scaling import safe_unit
+from pointcloud_manifold.ops.runtime.chunks import chunk_size
 
-#: Neighbours that `surface_noise` gathers at once.
-_NEIGHBORS_AT_ONCE = 2**20
 _MAX_NEIGHBORS = 1024
 
 
@@ -43,16 +41,11 @@ def surface_noise(clouds: Any, k: int = 16) -> np.ndarray:
     """
     batch, (flat,) = flatten_batches(clouds=(as_cloud(clouds, "clouds").detach().cpu(), 2))
     n_points, dim = flat.shape[1:]
-    if check_count(k, "k", minimum=dim + 1) > min(n_points, _MAX_NEIGHBORS):
-        raise ValueError(
-            f"k must be at most the clouds' {n_points} points and {_MAX_NEIGHBORS:,}, got {k}"
-        )
+    k = check_count(k, "k", minimum=dim + 1, maximum=min(n_points, _MAX_NEIGHBORS))
     noise = np.zeros(len(flat))
-    for index, cloud in enumerate(flat):
-        unit = safe_unit(float(cloud.abs().max()))
-        cloud = cloud.double() / unit
-        for rows in knn_graph(cloud[None], k)[0].split(_NEIGHBORS_AT_ONCE // k):
+    for index, cloud in enumerate(map(torch.Tensor.double, flat)):
+        for rows in knn_graph(cloud[None], k)[0].split(chunk_size(k * dim)):
             near = cloud[rows] - cloud[rows[:, :1]]
-            residuals = torch.linalg.svdvals(near - near.mean(1, keepdim=True))[:, -1]
-            noise[index] += unit * float(residuals.sum())
+            # The smallest singular value is the norm of the residuals from the best plane.
+            noise[index] += float(torch.linalg.svdvals(near - near.mean(1, True))[:, -1].sum())
     return noise.reshape(batch) / (n_points * (k - dim) ** 0.5)

@@ -1,26 +1,23 @@
 """How well a linear SVM classifies the codes of an encoder."""
 
+import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.metrics import recall_score
+from sklearn.svm import LinearSVC
 
 from pointcloud_manifold._validation import RandomState, as_generator, check_choice, check_positive
-from pointcloud_manifold.learning.evaluation._svm import fit_svm, predict_svm
-from pointcloud_manifold.learning.labels import (
-    as_codes,
-    as_labels,
-    as_training_codes,
-    positions,
-    spread,
-)
+from pointcloud_manifold.learning.labels import as_classes, as_codes, positions, spread
 
 #: The values of C that each protocol chooses from.
-COSTS = {"rescaled": tuple(4.0**k for k in range(-1, 7)), "paper": (1.0,)}
+_COSTS = {"rescaled": tuple(4.0**k for k in range(-1, 7)), "paper": (1.0,)}
 _N_FOLDS = 5
-#: Folds are held out in turn until this many codes have been, or all folds.
+#: Cross-validation stops early once this many codes have been held out.
 _ENOUGH_HELD_OUT = 1500
 
 
@@ -73,15 +70,14 @@ def svm_transfer(
 ) -> TransferScore:
     r"""Fit a linear SVM to the training codes, and score it on the test codes.
 
-    The classifier is that of scikit-learn's ``LinearSVC``, solved exactly: for each class against
-    the rest, with :math:`y_i = \pm 1`,
+    The classifier is scikit-learn's ``LinearSVC``, with its primal solver. For each class against
+    the rest, with :math:`y_i = \pm 1`, it solves
 
     .. math:: \min_{w, b} \tfrac12 (|w|^2 + b^2) + C \sum_i \max(0, 1 - y_i (w^\top z_i + b))^2.
 
     Parameters
     ----------
     train_codes : array-like of shape (N, dim)
-        With dim up to 16,384.
     train_labels : array-like of shape (N,)
         Whole numbers or text, of two classes or more.
     test_codes : array-like of shape (M, dim)
@@ -117,7 +113,7 @@ def svm_transfer(
     1.0
     """
     costs, share = check_costs(protocol, C), check_share(label_share, "label_share")
-    train = as_training_codes(train_codes)
+    train = as_codes(train_codes, "train_codes")
     test = as_codes(test_codes, "test_codes", train.shape[1])
     names, classes, truth = index_classes(train_labels, len(train), test_labels, len(test))
     rng = as_generator(random_state)
@@ -130,9 +126,9 @@ def svm_transfer(
 
     cost, validation = costs[0], None
     if len(costs) > 1:
-        accuracies = _validate(train, classes, len(names), costs, rng)
+        accuracies = _validate(train, classes, costs, rng)
         cost, validation = costs[accuracies.argmax()], float(accuracies.max())
-    found = predict_svm(fit_svm(train, classes, len(names), [cost])[0], test)
+    found = _classify(train, classes, test, cost)
     per_class = recall_score(truth, found, labels=np.unique(truth), average="macro")
     accuracy = float(np.mean(found == truth))
     return TransferScore(accuracy, float(per_class), validation, cost, len(train), names[found])
@@ -140,7 +136,7 @@ def svm_transfer(
 
 def check_costs(protocol: str, C: float | Sequence[float] | None) -> list[float]:
     """Return the values of C to choose from, in rising order."""
-    default = COSTS[check_choice(protocol, "protocol", COSTS)]
+    default = _COSTS[check_choice(protocol, "protocol", _COSTS)]
     costs = np.ravel(default if C is None else C).tolist()
     if not costs:
         raise ValueError(f"C must be a number or hold at least one, got {C!r}")
@@ -161,11 +157,8 @@ def index_classes(
 
     Classes that only the test set has get negative indices.
     """
-    labels = as_labels(train_labels, "train_labels", n_train)
-    names, classes = np.unique(labels, return_inverse=True)
-    if len(names) < 2:
-        raise ValueError(f"train_labels must hold two classes or more, got only {names.tolist()}")
-    tested, truth = np.unique(as_labels(test_labels, "test_labels", n_test), return_inverse=True)
+    names, classes = as_classes(train_labels, "train_labels", n_train, at_least=2)
+    tested, truth = as_classes(test_labels, "test_labels", n_test)
     known = positions(tested, names)
     if (known < 0).all():
         raise ValueError(
@@ -180,26 +173,40 @@ def _shuffled_by_class(classes: np.ndarray, rng: np.random.Generator) -> np.ndar
 
 
 def _stratified_subset(classes: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    """Return the rows that keep their labels. For one seed, larger shares hold smaller ones."""
+    """Return a `share` of the rows, from each class in proportion and with at least one of each.
+
+    Each row gets a priority: 0 for the first of its class, and else about its quantile within the
+    class. For one seed, the rows of a smaller share are therefore among those of a larger one.
+    """
     order, sizes = _shuffled_by_class(classes, rng), np.bincount(classes)
     ranks = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    turns = np.where(ranks == 0, 0, (ranks + rng.random(len(order))) / np.repeat(sizes, sizes))
-    return np.sort(order[turns.argsort()[: max(len(sizes), round(share * len(order)))]])
+    priority = np.where(ranks == 0, 0, (ranks + rng.random(len(order))) / np.repeat(sizes, sizes))
+    return np.sort(order[priority.argsort()[: max(len(sizes), round(share * len(order)))]])
 
 
 def _validate(
-    codes: np.ndarray,
-    classes: np.ndarray,
-    n_classes: int,
-    costs: Sequence[float],
-    rng: np.random.Generator,
+    codes: np.ndarray, classes: np.ndarray, costs: Sequence[float], rng: np.random.Generator
 ) -> np.ndarray:
-    """Return each C's accuracy on held-out codes. Unlike sklearn's folds, any class may be tiny."""
+    """Return each C's accuracy on held-out codes.
+
+    The folds are stratified. Unlike scikit-learn's, they allow classes of fewer codes than folds.
+    """
     order, hits, n_held = _shuffled_by_class(classes, rng), np.zeros(len(costs)), 0
-    for fold in range(min(_N_FOLDS, len(order))):
-        held = order[fold::_N_FOLDS]
-        path = fit_svm(np.delete(codes, held, 0), np.delete(classes, held), n_classes, costs)
-        hits += [np.sum(predict_svm(weights, codes[held]) == classes[held]) for weights in path]
-        if (n_held := n_held + len(held)) >= _ENOUGH_HELD_OUT:
-            break
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # LinearSVC releases the GIL.
+        for fold in range(min(_N_FOLDS, len(order))):
+            held = order[fold::_N_FOLDS]
+            split = np.delete(codes, held, 0), np.delete(classes, held), codes[held]
+            found = pool.map(functools.partial(_classify, *split), costs)
+            hits += [np.sum(each == classes[held]) for each in found]
+            if (n_held := n_held + len(held)) >= _ENOUGH_HELD_OUT:
+                break
     return hits / n_held
+
+
+def _classify(train: np.ndarray, classes: np.ndarray, test: np.ndarray, cost: float) -> np.ndarray:
+    """Return the classes of the `test` codes under an SVM that is fitted to the `train` codes."""
+    if (classes == classes[0]).all():  # A fold of very few labels may have only one class.
+        return np.full(len(test), classes[0])
+    # The dual solver does not converge at a large C. The primal one uses no random numbers, but
+    # without a seed scikit-learn would still draw one from NumPy's global generator.
+    return LinearSVC(C=cost, dual=False, random_state=0).fit(train, classes).predict(test)

@@ -1,62 +1,67 @@
-"""What a run asks of the model that it trains, and what it gives it at each step."""
+"""The interface between the training loop and the model that it trains."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pointcloud_manifold.learning.training.team import Team
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
 
 
 class Step:
-    """One step of a run. Its draws depend only on the run's seed and on `index`.
+    """One training step. Its random numbers depend only on the run's seed and on `index`.
 
     Attributes
     ----------
     index, n_steps : int
     rows : Tensor
-        Of the whole batch among the training clouds, on the CPU.
-    team : Team
-        Its ``share`` picks this rank's part of the batch.
-    terms : dict of float
-        What was recorded.
+        The indices of the whole batch among the training clouds, on the CPU.
+    rng : numpy.random.Generator
+        The same on all ranks.
+    recorded : dict of float
+        This step's entries of the training curves.
     """
 
-    def __init__(self, index: int, n_steps: int, rows: Tensor, seed: int, team: Team) -> None:
-        self.index, self.n_steps, self.rows, self.team = index, n_steps, rows, team
-        self.terms: dict[str, float] = {}
-        self._seed = seed
-
-    @functools.cached_property
-    def rng(self) -> np.random.Generator:
-        """A NumPy generator, the same on all ranks."""
-        return np.random.default_rng([self._seed, self.index, 1])
+    def __init__(self, index: int, n_steps: int, rows: Tensor, seed: int, fabric: "Fabric") -> None:
+        self.index, self.n_steps, self.rows, self._fabric = index, n_steps, rows, fabric
+        self.rng = np.random.default_rng([seed, index, 1])
+        self.recorded: dict[str, float] = {}
 
     @functools.cached_property
     def generator(self) -> torch.Generator:
-        """A torch generator on the team's device, the same on all ranks."""
-        return torch.Generator(self.team.device).manual_seed(int(self.rng.integers(2**63)))
+        """A torch generator on the training device, the same on all ranks."""
+        return torch.Generator(self._fabric.device).manual_seed(int(self.rng.integers(2**63)))
 
-    def own_seed(self) -> int:
-        """Return a seed that no other rank has."""
-        entropy = [self._seed, self.index, 2 + self.team.rank]
-        return int(np.random.default_rng(entropy).integers(2**63))
+    def shard(self, batch: Tensor) -> Tensor:
+        """Return this rank's part of the whole `batch`."""
+        return batch.tensor_split(self._fabric.world_size)[self._fabric.global_rank]
 
     def record(self, name: str, mean: Tensor) -> Tensor:
-        """Add a term to the curve `name`, and stop all ranks together if it is not finite.
+        """Add the `mean` over this rank's shard to the curve `name`, if it is finite.
 
-        Returns this rank's `mean` weighted so that the ranks' average is the whole batch's mean.
+        Shards may differ in size. So `mean` is returned with the weight that makes the average
+        over the ranks, which DDP takes of the gradients, equal to the mean over the whole batch.
         """
-        if self.team.size > 1:
-            mean = mean * (len(self.team.share(self.rows)) * self.team.size / len(self.rows))
-        self.terms[name] = self.team.sum(mean) / self.team.size
-        if not math.isfinite(self.terms[name]):
-            raise FloatingPointError(f"the {name} turned NaN or infinite")
+        n_ranks = self._fabric.world_size
+        mean = mean * (len(self.shard(self.rows)) * n_ranks / len(self.rows))
+        self.recorded[name] = self.finite_sum(name, mean) / n_ranks
         return mean
+
+    def finite_sum(self, name: str, value: Tensor) -> float:
+        """Return the sum of `value` over the ranks. If it is not finite, they all raise.
+
+        On a GPU the losses return NaN without raising, so this is what stops a diverging run.
+        """
+        total = float(self._fabric.strategy.all_reduce(value.detach().clone(), reduce_op="sum"))
+        if not math.isfinite(total):
+            raise FloatingPointError(f"the {name} turned NaN or infinite")
+        return total
 
 
 class Objective(nn.Module):
@@ -64,31 +69,31 @@ class Objective(nn.Module):
 
     Attributes
     ----------
-    settled : dict of float
-        Settings that may have been left to a default. A checkpoint keeps them, so a resumed run
-        goes on with its own, whatever the default has become.
+    hyperparameters : dict of float
+        Settings that may have been left to a default. A checkpoint keeps them, so that a resumed
+        run goes on with the values that it began with, even if a new release has other defaults.
     """
 
-    def __init__(self, **settled: float) -> None:
+    #: Whether a cloud's loss depends on the others in its batch. If so, validation batches have
+    #: the full batch size on any number of ranks.
+    compares_clouds = False
+
+    def __init__(self, **hyperparameters: float) -> None:
         super().__init__()
-        self.settled = settled
+        self.hyperparameters = hyperparameters
 
     def forward(self, clouds: Tensor, step: Step) -> Tensor:
-        """Return this rank's loss, given the whole batch. A term "loss" must be recorded."""
+        """Return this rank's loss, given the whole batch. It must record a curve named "loss"."""
         raise NotImplementedError
 
     def validate(self, clouds: Tensor, rows: Tensor) -> Tensor:
-        """Return the mean error of these `rows` of the held-out clouds, telling no other rank."""
+        """Return the mean error of these `rows` of the held-out clouds, on this rank alone."""
         raise NotImplementedError
-
-    def validation_batches(self, count: int, batch_size: int, team: Team) -> Sequence[Tensor]:
-        """Return this rank's batches of rows among `count` held-out clouds."""
-        return team.share(torch.arange(count)).split(math.ceil(batch_size / team.size))
 
 
 @contextlib.contextmanager
 def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's global generators of the CPU and `device`, and put them back afterwards."""
+    """Seed torch's global generators of the CPU and `device`, and restore them afterwards."""
     on_cpu = device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
         torch.default_generator.manual_seed(seed)
