@@ -1,9 +1,9 @@
-"""Between arrays of geomstats' active backend and flat batches of tensors."""
+"""Convert between the arrays of geomstats' active backend and flat batches of tensors."""
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, NoReturn
 
 import geomstats.backend as gs
 import torch
@@ -14,8 +14,6 @@ from pointcloud_manifold.ops.runtime import dispatch
 
 #: An array of the active backend.
 Array = Any
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 
 def to_backend(tensor: Tensor) -> Array:
@@ -24,15 +22,12 @@ def to_backend(tensor: Tensor) -> Array:
 
 
 def with_autograd[**P, R](method: Callable[P, R]) -> Callable[P, R]:
-    """Let `method` differentiate the decoder in full precision, whatever its caller's mode."""
+    """Run `method` outside autocast and inference mode, so that it can differentiate a decoder."""
 
     @functools.wraps(method)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.is_inference_mode_enabled():
-            enabled = torch.is_grad_enabled()
-            with torch.inference_mode(False), torch.set_grad_enabled(enabled):
-                return wrapper(*args, **kwargs)
-        with dispatch.no_autocast():
+        enabled = torch.is_grad_enabled()  # Leaving inference mode would switch gradients on.
+        with torch.inference_mode(False), torch.set_grad_enabled(enabled), dispatch.no_autocast():
             return method(*args, **kwargs)
 
     return wrapper
@@ -40,7 +35,7 @@ def with_autograd[**P, R](method: Callable[P, R]) -> Callable[P, R]:
 
 @dataclass(frozen=True)
 class Batch:
-    """The batch shape and dtype of a call's arguments, for its results to take on."""
+    """The batch shape and dtype of a call's arguments, which its results get back."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype

@@ -20,15 +20,16 @@ from pointcloud_manifold.geometry._random import RandomMixin
 from pointcloud_manifold.geometry._scaling import native_metric
 from pointcloud_manifold.geometry._space import OpenSpace
 
-#: `projection` parts coincident points by about this many bandwidths.
-_PARTING = 1e-3
+#: `projection` moves coincident points apart by about this many bandwidths.
+_SEPARATION = 1e-3
 
 
 class PointCloudStatisticalManifold(OpenSpace):
     r"""Clouds of n distinct points, each standing for its kernel density.
 
     Points and tangent vectors have shape ``(..., n_points, ambient_dim)``. A cloud with coincident
-    points lies on the manifold's edge: it does not belong, but inner products and distances work.
+    points lies on the manifold's boundary: it does not belong, but inner products and distances
+    work.
 
     Parameters
     ----------
@@ -105,17 +106,25 @@ class PointCloudStatisticalManifold(OpenSpace):
         return to_backend(valid)
 
     def projection(self, point: Array) -> Array:
-        """Return the clouds with their coincident points parted, by a thousandth of a bandwidth."""
+        """Return the clouds with coincident points moved a thousandth of a bandwidth apart."""
         batch, (points,) = flatten(self.shape, point=point)
         clouds = self._rows(points).reshape(-1, self.n_points, self.ambient_dim)
-        parted, generator = clouds.copy(), np.random.default_rng(0)
-        for cloud in parted:
-            step = _PARTING * self._form().sigma
+        separated, generator = clouds.copy(), np.random.default_rng(0)
+        for cloud in separated:
+            step = _SEPARATION * self._form().sigma
             while (rows := _crowded(cloud, gs.atol)).any():
                 cloud[rows] += step * generator.standard_normal(cloud[rows].shape)
                 step *= 2  # in case the cloud's precision is too coarse for the step
-        moved = torch.from_numpy(parted != clouds).to(points.device).flatten(1)
-        return batch.restore(points.new_tensor(parted).flatten(1).where(moved, points), self.shape)
+        moved = torch.from_numpy(separated != clouds).to(points.device).flatten(1)
+        return batch.restore(
+            points.new_tensor(separated).flatten(1).where(moved, points), self.shape
+        )
+
+    def new(self, equip: bool = True) -> Self:
+        """Return a fresh space with the same arguments and shape, as geomstats' quotients need."""
+        options = {name: getattr(self, name) for name in ("quadrature", "rtol", "kernel")}
+        space = type(self)(self.n_points, self.ambient_dim, self.bandwidth, **options, equip=equip)
+        return space.flattened() if self.point_ndim == 1 else space
 
     def flattened(self) -> Self:
         """Return the same space and metric, with points of shape ``(n_points * ambient_dim,)``.
@@ -215,6 +224,7 @@ class InfoRiemannianMetric(GeodesicMetric, CurvatureMixin, RandomMixin):
                 self._flatten(**{name: cloud})
                 if not self._space.belongs(cloud, atol=0.0).all():
                     raise ValueError(
-                        f"{name} has repeated points, which geodesics part at infinite speed: "
-                        "part them first, with the space's projection or with datasets.resample"
+                        f"{name} has repeated points, which a geodesic would split at infinite "
+                        "speed: separate them first, with the space's projection or "
+                        "datasets.resample"
                     )

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._limits import check_size
 from pointcloud_manifold._validation import as_shaped, as_tensor
+from pointcloud_manifold.fisher.cloud_metric import CloudMetric
 from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import Array, Batch, widen, with_autograd
 from pointcloud_manifold.geometry._metric import TensorMetric
@@ -14,14 +16,15 @@ from pointcloud_manifold.solvers.inverse import Inverse, accurate_inverse
 from pointcloud_manifold.solvers.linear import factors_fit
 from pointcloud_manifold.solvers.protocol import InnerProduct
 
-#: The loosest quadratures that are differentiated or inverted. Tight ones are dear only in 3-D.
+#: The loosest quadrature tolerances for derivatives and inverses: up to 2-D, and from 3-D on, where
+#: a tight one is expensive.
 _PLANAR_RTOL, _SOLID_RTOL = 1e-6, 1e-4
 #: The most entries, over a whole batch, of a tensor with three or four indices.
-MAX_TENSOR_ENTRIES = 2**24
+_MAX_TENSOR_ENTRIES = 2**24
 
 
 def precision_of(core: InnerProduct, points: Tensor) -> torch.dtype:
-    """Return the dtype whose rounding limits `core` at `points`: a decoder has its own."""
+    """Return the dtype that limits the accuracy of `core`: that of the points or of the decoder."""
     if isinstance(core, Pullback) and len(points) and points.dtype == torch.float64:
         coarse = core.decoder.eps > torch.finfo(torch.float64).eps
         return torch.float32 if coarse else core.decoder(points[:1].detach()).dtype
@@ -29,7 +32,7 @@ def precision_of(core: InnerProduct, points: Tensor) -> torch.dtype:
 
 
 class CurvatureMixin(TensorMetric):
-    """The connection and curvature of a metric of tensors, in geomstats' conventions.
+    """The connection and curvature, in geomstats' conventions.
 
     Vectors have the space's shape. An index of a dense tensor runs over the ``dim`` row-major
     coordinates, as in `metric_matrix`, and such a tensor may have up to 2**24 entries in a batch.
@@ -219,20 +222,11 @@ class CurvatureMixin(TensorMetric):
         """Return the batch, the inverse of the smooth metric, and the flat `vectors`."""
         batch, tensors = self._flatten(**vectors, base_point=base_point)
         *flat, points = map(widen, tensors)
-        core = self._core
-        # Every product with a pull-back forms its matrix anyway.
-        dense = dense or isinstance(core, Pullback) or self._has_quick_matrix(points)
+        core, space = self._core, self._space
+        if isinstance(core, CloudMetric) and space.kernel == "gaussian" and space.ambient_dim <= 3:
+            dense = dense or factors_fit(points)  # The lattice forms these matrices quickly.
         precision = precision_of(core, points)
-        return (
-            batch,
-            accurate_inverse(core, points, self._smooth_rtol, precision, dense),
-            flat,
-        )
-
-    def _has_quick_matrix(self, points: Tensor) -> bool:
-        """Tell whether forming and factorizing the clouds' matrices beats iterating."""
-        lattice = self._space.kernel == "gaussian" and self._space.ambient_dim <= 3
-        return lattice and factors_fit(points)
+        return batch, accurate_inverse(core, points, self._smooth_rtol, precision, dense), flat
 
     @property
     def _smooth_rtol(self) -> float:
@@ -241,10 +235,9 @@ class CurvatureMixin(TensorMetric):
 
     def _check_tensor_size(self, base_point: Array, rank: int) -> None:
         _, (points,) = self._flatten(base_point=base_point)
-        count, dim = points.shape
-        if count * dim**rank > MAX_TENSOR_ENTRIES:
-            raise ValueError(
-                f"base_point asks for {count} dense tensors with {rank} indices of size {dim}, or "
-                f"{count * dim**rank:,} entries, expected at most {MAX_TENSOR_ENTRIES:,}: use "
-                "geodesic_equation, curvature or sectional_curvature, which need no such tensor"
-            )
+        check_size(
+            len(points) * points.shape[1] ** rank,
+            f"entries in dense tensors with {rank} indices of size {points.shape[1]}",
+            _MAX_TENSOR_ENTRIES,
+            "use geodesic_equation, curvature or sectional_curvature, which need no such tensor",
+        )

@@ -1,4 +1,4 @@
-"""What both metrics share: geomstats' methods, on top of a metric of tensors."""
+"""The base class of both metrics: geomstats' inner products and norms, computed in torch."""
 
 import abc
 import copy
@@ -29,13 +29,13 @@ class TensorMetric(RiemannianMetric):
         return self._replace(scale=self.scale * check_positive(scalar, "a metric's factor"))
 
     def _replace(self, **attributes: Any) -> Self:
-        twin = copy.copy(self)
-        twin.__dict__.update(attributes)
-        twin._bind()
-        return twin
+        duplicate = copy.copy(self)
+        duplicate.__dict__.update(attributes)
+        duplicate._bind()
+        return duplicate
 
     def _bind(self) -> None:
-        """Make anew the attributes that refer back to this metric."""
+        """Rebuild the attributes that refer back to this metric."""
 
     @property
     @abc.abstractmethod

@@ -1,8 +1,8 @@
 """Either space as a pymanopt manifold, whose gradient is the natural gradient."""
 
+import dataclasses
 import math
-import numbers
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,15 +15,17 @@ from pointcloud_manifold._validation import (
     as_generator,
     as_real,
     as_shaped,
+    check_not_negative,
 )
 from pointcloud_manifold.fisher.cloud_metric import CloudMetric
+from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import with_autograd
 from pointcloud_manifold.geometry._curvature import precision_of
-from pointcloud_manifold.geometry._damped import Damped
 from pointcloud_manifold.geometry._scaling import native_metric
 from pointcloud_manifold.geometry._space import OpenSpace
 from pointcloud_manifold.solvers.curvature import connection_transposed
 from pointcloud_manifold.solvers.inverse import MIN_EIGENVALUE_RATIO, Inverse
+from pointcloud_manifold.solvers.linear import eigenvalue_bound
 
 #: A step out of a decoder's domain is halved up to this many times.
 _MAX_HALVINGS = 60
@@ -75,9 +77,50 @@ def to_pymanopt(
         raise ValueError(
             f"space must be a PointCloudStatisticalManifold or a LatentSpace, got {space!r}"
         )
-    if not isinstance(damping, numbers.Real) or not 0 <= float(damping) < math.inf:
-        raise ValueError(f"damping must be a finite number of at least 0, got {damping!r}")
-    return PymanoptManifold(space, float(damping), as_generator(random_state))
+    damping = check_not_negative(damping, "damping")
+    return PymanoptManifold(space, damping, as_generator(random_state))
+
+
+@dataclasses.dataclass
+class _DampedMetric:
+    """The metric M of `to_pymanopt`, with the solvers' `InnerProduct` interface."""
+
+    core: CloudMetric | Pullback
+    damping: float
+    #: The last code, its clouds and its matrix. Optimizers ask for many products at a point.
+    _cache: tuple[Tensor, Tensor, Tensor] | None = dataclasses.field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.batch_size, self.max_eigenvalue = self.core.batch_size, eigenvalue_bound(self.core)
+
+    def fixed(self, rtol: float = 1.0) -> Self:
+        return dataclasses.replace(self, core=self.core.fixed(rtol))
+
+    def gram(self, points: Tensor, vectors: Tensor) -> Tensor:
+        if self.max_eigenvalue is None:
+            return vectors @ self.matrix(points) @ vectors.mT
+        shift = self.damping * self.max_eigenvalue
+        return self.core.gram(points, vectors) + shift * vectors @ vectors.mT
+
+    def apply(self, points: Tensor, vectors: Tensor) -> Tensor:
+        """Return ``M v`` on clouds. The solvers use a latent metric only through its matrix."""
+        return self.core.apply(points, vectors) + self.damping * self.max_eigenvalue * vectors
+
+    def matrix(self, points: Tensor) -> Tensor:
+        if isinstance(self.core, CloudMetric) or points.requires_grad:
+            return self._form_matrix(points)
+        # The clouds at the code and next to it show whether the decoder was trained in between.
+        clouds, cache = self.core.decoder(torch.cat([points, points + 0.01])), self._cache
+        if not (cache and cache[0].equal(points) and cache[1].to(clouds.device).equal(clouds)):
+            cache = self._cache = points, clouds, self._form_matrix(points)
+        return cache[2]
+
+    def _form_matrix(self, points: Tensor) -> Tensor:
+        matrix = self.core.matrix(points)
+        diagonal = matrix.diagonal(0, 1, 2)
+        mean = diagonal.mean(1, keepdim=True)
+        shift = self.damping * (self.max_eigenvalue or mean.where(mean > 0, 1.0))
+        return matrix.diagonal_scatter(diagonal + shift, 0, 1, 2)
 
 
 class PymanoptManifold(Manifold):
@@ -87,10 +130,10 @@ class PymanoptManifold(Manifold):
         super().__init__(f"{type(space).__name__} of shape {space.shape}", space.dim)
         self._space, self._metric, self._generator = space, native_metric(space), generator
         core = self._metric._core
-        # A latent metric is used through its matrix, which is exactly bilinear as it is.
-        self._damped = Damped(
-            core.fixed(strict=True) if isinstance(core, CloudMetric) else core, damping
-        )
+        # Solves need a quadrature that is exactly bilinear, as a latent metric's matrix already is.
+        core = core.fixed(strict=True) if isinstance(core, CloudMetric) else core
+        self._damped = _DampedMetric(core, damping)
+        #: The inverse metric at the last point, with the Euclidean and natural gradients there.
         self._last: tuple[Inverse, Tensor, Tensor] | None = None
 
     @property
@@ -106,27 +149,25 @@ class PymanoptManifold(Manifold):
         core, tensor = self._damped.core, self._one(point, "point")
         if isinstance(core, CloudMetric):
             return tensor.reshape(core.shape)
-        # Saved as they are, the parameters would be trainable again in a second derivative.
+        # Detach the saved tensors, or a second derivative would track the parameters again.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             return core.decoder(tensor[None])[0].to(tensor)
 
     @with_autograd
     def inner_product(self, point: Any, tangent_vector_a: Any, tangent_vector_b: Any) -> np.float64:
         """Return ``a' M b``; NaN for the step 0 / 0, so that TrustRegions rejects it."""
-        vectors = {"tangent_vector_a": tangent_vector_a, "tangent_vector_b": tangent_vector_b}
-        if tangent_vector_a is tangent_vector_b:
-            del vectors["tangent_vector_b"]
-        try:
-            return self._product(point, **vectors)
-        except ValueError:
-            if any(_is_undefined(vector, name) for name, vector in vectors.items()):
-                return np.float64(math.nan)
-            raise
+        vectors = {"tangent_vector_a": tangent_vector_a}
+        if tangent_vector_b is not tangent_vector_a:
+            vectors["tangent_vector_b"] = tangent_vector_b
+        if any(_is_undefined(vector, name) for name, vector in vectors.items()):
+            return np.float64(math.nan)
+        points, *rows = self._rows(point=point, **vectors)
+        # pymanopt divides by this value, and a Python float would raise where it is zero.
+        return np.float64(self._damped.gram(points, torch.stack(rows, 1))[0, 0, -1].item())
 
-    @with_autograd
     def norm(self, point: Any, tangent_vector: Any) -> np.float64:
         """Return ``sqrt(v' M v)``."""
-        return np.sqrt(np.maximum(self._product(point, tangent_vector=tangent_vector), 0))
+        return np.sqrt(np.maximum(self.inner_product(point, tangent_vector, tangent_vector), 0))
 
     @with_autograd
     def euclidean_to_riemannian_gradient(self, point: Any, euclidean_gradient: Any) -> np.ndarray:
@@ -207,28 +248,22 @@ class PymanoptManifold(Manifold):
         a, b = self._one(point_a, "point_a"), self._one(point_b, "point_b")
         return self._array(self._metric.geodesic(a, b)(0.5))
 
-    def _product(self, point: Any, **vectors: Any) -> np.float64:
-        """Return the inner product of the first vector and the last."""
-        points, *rows = self._rows(point=point, **vectors)
-        # pymanopt divides by these, and at a minimum a Python float would raise.
-        return np.float64(self._damped.gram(points, torch.stack(rows, 1))[0, 0, -1].item())
-
     def _natural_gradient(self, point: Any, gradient: Any, reuse: bool) -> tuple[Inverse, Tensor]:
-        """Return the inverse metric and the gradient, which Hessians at one point can `reuse`."""
+        """Return the inverse metric and the natural gradient, which Hessians can `reuse`."""
         points, covector = self._rows(point=point, euclidean_gradient=gradient)
         last, core = self._last, self._damped.core
         if not (reuse and last and last[0].points.equal(points) and last[1].equal(covector)):
-            floor = MIN_EIGENVALUE_RATIO[precision_of(core, points)]
+            min_ratio = MIN_EIGENVALUE_RATIO[precision_of(core, points)]
             inverse = Inverse(self._damped, points)
-            if self.damping <= floor:
-                inverse.check_conditioning(floor)
+            if self.damping <= min_ratio:  # Otherwise the damping keeps M regular.
+                inverse.check_conditioning(min_ratio)
             last = self._last = inverse, covector, inverse(covector)
         return last[0], last[2]
 
     def _one(self, value: Any, name: str) -> Tensor:
         tensor, shape = as_shaped(value, name, self._space.shape), self._space.shape
         if tensor.shape != shape:
-            raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}: no batch")
+            raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
         return tensor
 
     def _rows(self, **named: Any) -> list[Tensor]:
@@ -237,10 +272,10 @@ class PymanoptManifold(Manifold):
         return [tensor.to(torch.float64, copy=True).reshape(1, -1) for tensor in tensors]
 
     def _array(self, value: Any) -> np.ndarray:
-        array = as_real(value, "result").detach().cpu().numpy()
+        array = as_real(value, "result").numpy(force=True)
         return array.astype(np.float64).reshape(self._space.shape)
 
 
 def _is_undefined(vector: Any, name: str) -> bool:
-    """Tell the step that pymanopt makes of a zero gradient, which is NaN throughout."""
+    """Tell whether this is the all-NaN step that pymanopt derives from a zero gradient."""
     return bool(as_real(vector, name).isnan().all())

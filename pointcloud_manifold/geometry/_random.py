@@ -4,6 +4,7 @@ import abc
 import math
 
 import torch
+from torch import Tensor
 
 from pointcloud_manifold._validation import (
     RandomState,
@@ -14,19 +15,20 @@ from pointcloud_manifold._validation import (
 )
 from pointcloud_manifold.fisher.cloud_metric import CloudMetric
 from pointcloud_manifold.fisher.pullback import Pullback
-from pointcloud_manifold.geometry._backend import Array, flatten, widen, with_autograd
+from pointcloud_manifold.geometry._backend import Array, Batch, flatten, widen, with_autograd
 from pointcloud_manifold.geometry._metric import TensorMetric
 from pointcloud_manifold.geometry._space import check_sample_size, sample_shape
 from pointcloud_manifold.solvers import ConvergenceError
 from pointcloud_manifold.solvers import walk as walking
 from pointcloud_manifold.solvers.gaussian import DampedGaussian
 
-#: The least damping. On clouds it bounds the iterations; on codes it lies above float32's noise.
-_CLOUD_FLOOR, _LATENT_FLOOR = 1e-4, 1e-6
+#: The smallest damping. On clouds it limits the number of Lanczos iterations. On latent spaces it
+#: lies above the rounding error of float32.
+_MIN_CLOUD_DAMPING, _MIN_LATENT_DAMPING = 1e-4, 1e-6
 
 
 class RandomMixin(TensorMetric):
-    """Draws whose covariance is the inverse of the metric."""
+    """Random vectors and walks whose covariance is the inverse of the metric."""
 
     @property
     @abc.abstractmethod
@@ -126,18 +128,15 @@ class RandomMixin(TensorMetric):
         >>> metric.norm(walk[1:] - walk[:-1], (walk[1:] + walk[:-1]) / 2).round(2).tolist()
         [0.1, 0.1, 0.1]
         """
-        n_steps = check_count(n_steps, "n_steps", minimum=0)
-        step_size, generator = check_positive(step_size, "step_size"), as_generator(random_state)
-        batch, (points,) = self._flatten(base_point=base_point)
-        check_sample_size((n_steps + 1, *points.shape), "n_steps")
-        core, shape = self._core, self._space.shape
-        gaussian, points = _gaussian(core, step_size), widen(points)
+        batch, points = self._walk_starts(base_point, n_steps, step_size)
+        core, shape, generator = self._core, self._space.shape, as_generator(random_state)
         try:
+            gaussian = _gaussian(core, step_size)
             walks = walking.metric_walk(core, gaussian, points, n_steps, step_size, generator)
         except ConvergenceError as error:
-            error.result = batch.restore(error.result, (error.result.shape[1], *shape))
+            error.result = batch.restore(error.result.unflatten(2, shape))
             raise
-        return batch.restore(walks, (n_steps + 1, *shape))
+        return batch.restore(walks.unflatten(2, shape))
 
     def euclidean_walk(
         self,
@@ -162,14 +161,10 @@ class RandomMixin(TensorMetric):
         -------
         array, shape ``(..., n_steps + 1, *shape)``
         """
-        n_steps = check_count(n_steps, "n_steps", minimum=0)
-        step_size, generator = check_positive(step_size, "step_size"), as_generator(random_state)
-        batch, (points,) = self._flatten(base_point=base_point)
-        check_sample_size((n_steps + 1, *points.shape), "n_steps")
-        points = widen(points.detach())
+        batch, points = self._walk_starts(base_point, n_steps, step_size)
         lengths = points.new_full((len(points), n_steps), step_size)
-        walks = walking.euclidean_walk(points, lengths, generator)
-        return batch.restore(walks, (n_steps + 1, *self._space.shape))
+        walks = walking.euclidean_walk(points, lengths, as_generator(random_state))
+        return batch.restore(walks.unflatten(2, self._space.shape))
 
     def euclidean_walk_like(self, walk: Array, random_state: RandomState = None) -> Array:
         """Return a :meth:`euclidean_walk` that starts where `walk` does, and moves as far.
@@ -198,12 +193,23 @@ class RandomMixin(TensorMetric):
         walks = walking.euclidean_walk(walks[:, 0], lengths, as_generator(random_state))
         return batch.restore(walks, shape)
 
+    def _walk_starts(
+        self, base_point: Array, n_steps: int, step_size: float
+    ) -> tuple[Batch, Tensor]:
+        """Check a walk's arguments, and return its starting points ``(B, dim)``."""
+        check_positive(step_size, "step_size")
+        batch, (points,) = self._flatten(base_point=base_point)
+        check_sample_size(
+            (check_count(n_steps, "n_steps", minimum=0) + 1, *points.shape), "n_steps"
+        )
+        return batch, widen(points.detach())
+
 
 def _gaussian(core: CloudMetric | Pullback, step_size: float = 0.0) -> DampedGaussian:
     """Return the distribution of directions for steps of `step_size`."""
     step_size /= math.sqrt(core.scale)
     if isinstance(core, CloudMetric):
-        return DampedGaussian(_CLOUD_FLOOR, step_size)
-    # Codes have no bandwidth to hold a move against: it may go as far as would have length one
-    # in the steepest direction.
-    return DampedGaussian(_LATENT_FLOOR, step_size**2)
+        return DampedGaussian(_MIN_CLOUD_DAMPING, step_size)
+    # Codes have no bandwidth to compare a move with. So a move is limited to the Euclidean length
+    # that has length one in the metric's strongest direction.
+    return DampedGaussian(_MIN_LATENT_DAMPING, step_size**2)

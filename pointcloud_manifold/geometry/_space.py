@@ -1,4 +1,4 @@
-"""What both manifolds share: each is an open part of a vector space."""
+"""The base class of both manifolds, each of which is an open subset of a vector space."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from geomstats.geometry.manifold import Manifold
 from torch import Tensor
 
+from pointcloud_manifold._limits import check_size
 from pointcloud_manifold._validation import (
     RandomState,
     as_generator,
@@ -16,7 +17,6 @@ from pointcloud_manifold._validation import (
     check_count,
     check_positive,
 )
-from pointcloud_manifold.fisher.form import MAX_MATRIX_ENTRIES
 from pointcloud_manifold.geometry._backend import Array, flatten, to_backend
 
 
@@ -82,12 +82,8 @@ class OpenSpace(Manifold):
 
 
 def check_sample_size(shape: tuple[int, ...], name: str) -> None:
-    """Refuse to draw an array of `shape` if it is larger than a dense matrix may be."""
-    if math.prod(shape) > MAX_MATRIX_ENTRIES:
-        raise ValueError(
-            f"{name} asks for {math.prod(shape):,} coordinates, expected at most "
-            f"{MAX_MATRIX_ENTRIES:,}: draw them in several calls"
-        )
+    """Refuse to draw an array of `shape` that is too large, naming the argument responsible."""
+    check_size(math.prod(shape), f"coordinates that {name} asks for", advice="use several calls")
 
 
 def sample_shape(count: int, name: str) -> tuple[int, ...]:

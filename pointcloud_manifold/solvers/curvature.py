@@ -56,17 +56,21 @@ def lowered_curvature(inverse: Inverse, a: Tensor, b: Tensor, c: Tensor) -> Tens
 
 
 def sectional_curvature(inverse: Inverse, a: Tensor, b: Tensor, rounding: float) -> Tensor:
-    """Return the curvatures ``(B,)`` of the planes of a and b; zero if they are parallel."""
-    # A well-conditioned basis of the plane keeps the area from being a small difference.
-    tiny = torch.finfo(a.dtype).tiny
-    unit = functools.partial(torch.nn.functional.normalize, dim=1, eps=tiny)
-    a, b = (unit(unit(x, p=torch.inf)) for x in (a, b))  # No square overflows.
+    """Return the curvatures ``(B,)`` of the planes of a and b.
+
+    They are zero where a and b are parallel up to their relative `rounding` error. In the names
+    below, ``slope_aa`` is ``d_. g(a, a)``, ``b_ga`` is ``d_b g(a, .)``, and ``b_slope_aa`` is
+    ``d_b d_. g(a, a)``.
+    """
+    # An orthonormal basis of the plane avoids cancellation in its area.
+    unit = functools.partial(torch.nn.functional.normalize, dim=1, eps=torch.finfo(a.dtype).tiny)
+    a, b = (unit(unit(x, p=torch.inf)) for x in (a, b))
     b = b - (a * b).sum(1, keepdim=True) * a
     spans = a.any(1) & (b.norm(dim=1) > ROUNDINGS * rounding)
     b = unit(b)
     metric, points = inverse.metric, inverse.points
     gram = metric.gram(points, torch.stack([a, b], 1))
-    # Mixed terms come from those of a + b, in which neither may drown the other.
+    # Mixed terms come from polarizing a + b, so a and b need the same norm under the metric.
     norms = gram.diagonal(0, 1, 2).sqrt()
     norms = norms.where(norms > 0, 1.0)
     a, b, area = a / norms[:, :1], b / norms[:, 1:], 1 - (gram[:, 0, 1] / norms.prod(1)).square()

@@ -9,7 +9,7 @@ from torch import Tensor
 from pointcloud_manifold._validation import all_finite
 from pointcloud_manifold.solvers.protocol import InnerProduct
 
-#: The graph of a higher derivative holds this many times the memory of a value.
+#: Graphs of higher derivatives are large, so their batches are this many times smaller.
 _GRAPH_COST = 4096
 
 
@@ -26,47 +26,48 @@ def _differentiating(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         result = torch.cat(parts)
         if not all_finite(result):
             raise ValueError(
-                "the metric's derivatives are NaN or infinite at base_point: expected vectors "
-                "whose products do not overflow, and a decoder that is smooth there"
+                "the metric's derivatives are NaN or infinite at base_point: expected a decoder "
+                "that is smooth there, and vectors whose products do not overflow"
             )
         return result
 
     return wrapper
 
 
-def _gradient(values: Tensor, leaf: Tensor, more: bool = False) -> Tensor:
-    """Return the gradient of the sum of `values`, with a graph if `more` derivatives follow."""
+def _gradient(values: Tensor, leaf: Tensor, create_graph: bool = False) -> Tensor:
+    """Return the gradient of the sum of `values`; zero if they do not depend on `leaf`."""
     if not values.requires_grad:
         return torch.zeros_like(leaf)
-    (gradient,) = torch.autograd.grad(
-        values.sum(), leaf, retain_graph=True, create_graph=more, allow_unused=True
-    )
-    return torch.zeros_like(leaf) if gradient is None else gradient
+    return torch.autograd.grad(
+        values.sum(), leaf, retain_graph=True, create_graph=create_graph, materialize_grads=True
+    )[0]
 
 
-def _slope(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor, more: bool) -> Tensor:
+def _slope(
+    metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor, create_graph: bool
+) -> Tensor:
     """Return the covector ``w -> d_w g(a, b)``."""
     vectors = a[:, None] if a is b else torch.stack([a, b], 1)
-    return _gradient(metric.gram(points, vectors)[:, 0, -1], points, more)
+    return _gradient(metric.gram(points, vectors)[:, 0, -1], points, create_graph)
 
 
 @_differentiating
 def metric_gradient(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Return the covectors ``w -> d_w g(a, b)``."""
-    return _slope(metric, points, a, b, more=False)
+    return _slope(metric, points, a, b, create_graph=False)
 
 
 @_differentiating
 def hessians(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Return the second derivatives ``(B, dim, dim)`` of ``g(a, b)``."""
-    slope = _slope(metric, points, a, b, more=True)
+    slope = _slope(metric, points, a, b, create_graph=True)
     return torch.stack([_gradient(column, points) for column in slope.unbind(1)], 1)
 
 
 @_differentiating
 def koszul_terms(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Return ``d_a g(b, .)``, ``d_b g(a, .)`` and ``d_. g(a, b)``, of shape ``(B, 3, dim)``."""
-    slope = _slope(metric, points, a, b, more=True)
+    slope = _slope(metric, points, a, b, create_graph=True)
     along_a, along_b = (_gradient(slope * x.detach(), x) for x in (a, b))
     return torch.stack([along_a, along_b, slope], 1)
 
@@ -75,9 +76,9 @@ def koszul_terms(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor) -> 
 def square_terms(metric: InnerProduct, points: Tensor, q: Tensor, *directions: Tensor) -> Tensor:
     """Return ``d_. g(q, q)``, then ``d_r g(q, .)`` and ``d_r d_. g(q, q)`` for each direction r.
 
-    One vector takes half the time and memory of two.
+    These terms involve the one vector q, which takes half the time and memory of two.
     """
-    terms = [slope := _slope(metric, points, q, q, more=True)]
+    terms = [slope := _slope(metric, points, q, q, create_graph=True)]
     for direction in directions:
         pair: tuple[Tensor, ...] = torch.zeros_like(q), torch.zeros_like(q)
         if slope.requires_grad:
@@ -95,6 +96,6 @@ def second_order(metric: InnerProduct, points: Tensor, a: Tensor, b: Tensor, c: 
     They are half of ``d_c t(w) - d_w t(c)``, for the form ``t(w) = d_a g(b, w) - d_b g(a, w)``.
     """
     a, b = a.detach(), b.detach()
-    twist = _slope(metric, points, b, c, True) * a - _slope(metric, points, a, c, True) * b
-    slope = _gradient(twist, points, more=True)
+    form = _slope(metric, points, b, c, True) * a - _slope(metric, points, a, c, True) * b
+    slope = _gradient(form, points, create_graph=True)
     return (_gradient(slope * c.detach(), c) - slope) / 2

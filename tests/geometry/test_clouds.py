@@ -71,6 +71,14 @@ def test_what_is_no_cloud_does_not_belong(space):
     assert not space.is_tangent(cloud[1:], cloud)
 
 
+def test_a_new_space_has_the_same_arguments_and_shape():
+    space = pcm.PointCloudStatisticalManifold(4, 2, 0.3, rtol=1e-3, kernel="sigmoid")
+    for old in (space, space.flattened()):
+        new, cloud = old.new(), old.random_point(random_state=0)
+        assert new.metric.norm(cloud, cloud) == old.metric.norm(cloud, cloud)
+        assert not hasattr(old.new(equip=False), "metric")
+
+
 def test_spaces_pickle_and_copy(space):
     cloud = space.random_point(random_state=0)
     for twin in (pickle.loads(pickle.dumps(space)), copy.deepcopy(space)):

@@ -283,7 +283,7 @@ def test_bad_input_is_named():
     cloud = even_sphere(512)
     metric = cloud_metric(cloud, 0.1)
     for name in ("inner_product_derivative_matrix", "christoffels", "scalar_curvature"):
-        with pytest.raises(ValueError, match="expected at most 16,777,216"):
+        with pytest.raises(ValueError, match=r"dense tensors .* the limit is 16,777,216"):
             getattr(metric, name)(cloud)
         with pytest.raises(ValueError, match="base_point is needed"):
             getattr(metric, name)()

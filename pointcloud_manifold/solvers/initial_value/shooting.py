@@ -1,5 +1,6 @@
-"""Geodesics from a point and a velocity, in ever shorter steps until their ends hold."""
+"""The exponential map: follow geodesics with ever shorter steps, until their ends converge."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from pointcloud_manifold.solvers.initial_value.stepping import (
     Shot,
     leapfrog,
 )
-from pointcloud_manifold.solvers.linear import DampedSolver, dot
+from pointcloud_manifold.solvers.linear import DampedSolver, dot, eigenvalue_bound
 from pointcloud_manifold.solvers.paths import (
     even_times,
     interpolate,
@@ -24,60 +25,65 @@ from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric, shot_gr
 from pointcloud_manifold.solvers.result import ConvergenceError
 
 _FIRST_STEPS = 8
-#: A geodesic that is lost on two grids in a row is given up from the second count on, and in many
-#: dimensions, whose steps are dear, from the first.
-_LOST_STEPS = 32, 256
-#: From here it is also given up if an error of first order would be too large at `MAX_STEPS`.
-_HOPELESS_STEPS = 1024
-#: Two grids can agree by chance, so the two before must have come this near to the tolerance.
-_EARLIER = 5
-#: The relative size of the finite difference in a derivative.
-_PROBE = 1e-2
+#: A geodesic that diverges twice in a row is given up, once it has had a number of steps in this
+#: range. High dimensions, whose steps are expensive, get the fewest.
+_PATIENCE = 32, 256
+#: It is also given up if its error, extrapolated to `MAX_STEPS`, stays above the tolerance. That
+#: assumes first order from this many steps on, and an optimistic third order from half as many.
+_ASYMPTOTIC_STEPS = 1024
+#: Two step sizes can agree by chance, so the previous error must be within this many tolerances.
+_PREVIOUS_SLACK = 5
+#: The relative size of the finite difference in the backward pass.
+_DIFFERENCE = 1e-2
 
 
 def _refine(
     metric: Metric, starts: Tensor, velocities: Tensor, rtol: float
-) -> list[tuple[Tensor, Shot]]:
-    """Halve the steps until the ends hold; return the shots, each with its rows."""
+) -> Iterator[tuple[Tensor, Shot]]:
+    """Halve the steps until the ends converge. Yield the finished rows and their geodesics."""
     integrate: Any = roll if isinstance(metric, PullbackMetric) else leapfrog
-    rows, n_steps, parts = torch.arange(len(starts), device=starts.device), _FIRST_STEPS, []
+    rows, n_steps = torch.arange(len(starts), device=starts.device), _FIRST_STEPS
     speeds = metric.gram(starts, velocities[:, None]).flatten().sqrt()
-    patience = min(max(MAX_STEPS // starts.shape[1], _LOST_STEPS[0]), _LOST_STEPS[1])
+    patience = min(max(MAX_STEPS // starts.shape[1], _PATIENCE[0]), _PATIENCE[1])
     coarse = integrate(metric, starts, velocities, n_steps)
-    earlier, was_lost = torch.zeros_like(speeds), torch.zeros_like(speeds, dtype=torch.bool)
+    previous, had_diverged = torch.zeros_like(speeds), torch.zeros_like(speeds, dtype=torch.bool)
     while len(rows):
         n_steps *= 2
         fine = integrate(metric, starts[rows], velocities[rows], n_steps)
         gaps, taken = fine.at(coarse.times) - coarse.nodes, fine.nodes.shape[1] - 1
-        lost, error = ~gaps[:, -1].sum(1).isfinite(), torch.full_like(earlier, torch.inf)
-        error[~lost] = metric.gram(fine.nodes[~lost, -1], gaps[~lost, -1:]).flatten().sqrt()
-        # Smooth paths can cheaply be held to more.
+        finite, error = gaps[:, -1].sum(1).isfinite(), torch.full_like(previous, torch.inf)
+        error[finite] = metric.gram(fine.nodes[finite, -1], gaps[finite, -1:]).flatten().sqrt()
+        # While the steps are few, a tighter tolerance costs little.
         allowed = rtol * min(1, max(0.3, n_steps / 128)) * speeds[rows]
-        done = (error <= allowed) & (earlier <= _EARLIER * allowed)
-        # Where the metric fades, ends that are far apart look close; but the length falls short.
-        shortfall = 1 - measure(metric, fine.nodes[done], 1).sum(1) / speeds[rows][done]
-        lost[done] = shortfall.abs() > 0.05 + rtol
-        lost |= error > speeds[rows].maximum(allowed)
-        done &= ~lost
-        failed = lost & was_lost & (taken >= patience)
-        failed |= ~(error <= allowed * MAX_STEPS / taken) & (taken >= _HOPELESS_STEPS)
-        if failed.any() or (taken >= MAX_STEPS and not done.all()):
+        done = (error <= allowed) & (previous <= _PREVIOUS_SLACK * allowed)
+        diverged = error > speeds[rows].maximum(allowed)
+        # Where the metric fades away, distant ends look close. But then the path is too short.
+        lengths = measure(metric, fine.nodes[done], 1).sum(1)
+        diverged[done] = (lengths / speeds[rows][done] - 1).abs() > 0.05 + rtol
+        done &= ~diverged
+        both_nan = fine.nodes[:, -1, 0].isnan() & coarse.nodes[:, -1, 0].isnan()
+        failed = (diverged & had_diverged | both_nan) & (taken >= patience)
+        if taken >= _ASYMPTOTIC_STEPS:
+            failed |= error > allowed * MAX_STEPS / taken
+        elif 2 * taken >= _ASYMPTOTIC_STEPS:
+            failed |= finite & (error > allowed * (MAX_STEPS / taken) ** 3)
+        if (failed | ~done & (taken >= MAX_STEPS)).any():
             raise ConvergenceError(
-                f"{int((~done).sum())} of {len(starts)} geodesics could not be followed in "
-                f"{taken} steps: one leaves the metric's domain, or is too sensitive to its "
-                f"start. Shorten the tangent vector, or raise the metric's exp_rtol from {rtol}.",
+                f"{int((~done).sum())} of {len(starts)} geodesics did not converge in {taken} "
+                "steps: one leaves the metric's domain, or is too sensitive to its start. "
+                f"Shorten the tangent vector, or raise the metric's exp_rtol from {rtol}.",
                 fine.nodes[~done],
             )
-        better = Shot(  # Richardson's extrapolation
+        extrapolated = Shot(  # Richardson extrapolation, for a method of second order
             fine.nodes + interpolate(gaps, locate(coarse.times, fine.times)) / 3,
             fine.times,
             fine.velocity + (fine.velocity - coarse.velocity) / 3,
             fine.momentum + (fine.momentum - coarse.momentum) / 3,
         )
-        parts.append((rows[done], better.select(done)))
-        rows, coarse = rows[~done], fine.select(~done)
-        earlier, was_lost = error[~done], lost[~done]
-    return parts
+        finished, left = done.nonzero()[:, 0], (~done).nonzero()[:, 0]
+        yield rows[finished], extrapolated.select(finished)
+        rows, coarse = rows[left], fine.select(left)
+        previous, had_diverged = error[left], diverged[left]
 
 
 @solving
@@ -86,11 +92,12 @@ def shoot(metric: Metric, starts: Tensor, velocities: Tensor, rtol: float) -> Sh
     moving = ~within_rounding(metric, starts, velocities)
     x, v = starts[~moving], velocities[~moving]
     lines = torch.stack([x, x + v], 1)
-    rest = Shot(lines, even_times(lines), v, metric.apply(x, v))
-    parts, rows = [((~moving).nonzero()[:, 0], rest)], moving.nonzero()[:, 0]
+    straight = Shot(lines, even_times(lines), v, metric.apply(x, v))
+    parts, rows = [((~moving).nonzero()[:, 0], straight)], moving.nonzero()[:, 0]
     for group, variant in shot_groups(metric, starts[rows], velocities[rows]):
         some = rows[group]
         parts += [(some[i], x) for i, x in _refine(variant, starts[some], velocities[some], rtol)]
+    # Pad all geodesics to one number of nodes, and put them back in order.
     index = torch.arange(max(x.nodes.shape[1] for _, x in parts), device=starts.device)
     order, columns = torch.cat([rows for rows, _ in parts]).argsort(), []
     for _, shot in parts:
@@ -116,14 +123,17 @@ class _Exponential(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, covectors: Tensor) -> tuple[Tensor | None, ...]:
-        # The flow is symplectic: its transposed derivative is its derivative run backwards,
-        # for a change of the final momentum by the covector.
+        # The geodesic flow is symplectic. So its transposed derivative is the derivative of the
+        # reversed flow, when the final momentum changes by the covector: two shots give it.
         if torch.is_grad_enabled():
             raise NotImplementedError("exp has a first derivative only")
         metric, shot, (starts, velocities) = ctx.metric, ctx.shot, ctx.saved_tensors
         ends = shot.nodes[:, -1]
-        nudge = DampedSolver(metric, DAMPING)(ends, covectors)
-        size = _PROBE * (dot(shot.velocity, shot.momentum) / dot(nudge, covectors)).sqrt()
+        # A decoder's rounding errors can make its singular matrix indefinite.
+        rounding = 0 if eigenvalue_bound(metric) else ends.shape[1] * torch.finfo(torch.float32).eps
+        nudge = DampedSolver(metric, max(DAMPING, rounding))(ends, covectors)
+        size = _DIFFERENCE * (dot(shot.velocity, shot.momentum) / dot(nudge, covectors)).sqrt()
+        # Where the velocity or the covector vanishes, exp is a sum to first order.
         live = size.isfinite() & (size > 0)
         size = size.where(live, 0.0)
         probes = torch.cat([size * nudge - shot.velocity, -size * nudge - shot.velocity])

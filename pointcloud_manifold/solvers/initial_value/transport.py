@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.solvers.initial_value.rolling import Plane
-from pointcloud_manifold.solvers.initial_value.stepping import DAMPING, MAX_STEPS, Clock
+from pointcloud_manifold.solvers.initial_value.stepping import DAMPING, MAX_STEPS, StepControl
 from pointcloud_manifold.solvers.linear import DampedSolver
 from pointcloud_manifold.solvers.paths import interpolate, locate
 from pointcloud_manifold.solvers.protocol import (
@@ -27,7 +27,7 @@ def _norm(metric: Metric, points: Tensor, vectors: Tensor) -> Tensor:
 
 
 def _split(metric: Metric, points: Tensor, vectors: Tensor, along: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the multiple of `along` in each vector, and the rest."""
+    """Return each vector's coefficient on `along`, and its part orthogonal to `along`."""
     gram = metric.gram(points, torch.stack([vectors, along], 1))
     share = (gram[:, 0, 1:] / gram[:, 1, 1:]).nan_to_num(0.0, 0.0, 0.0)
     return share, vectors - share * along
@@ -38,49 +38,52 @@ def _connection(
 ) -> Tensor:
     """Return the lowered Christoffel symbols, applied to `steps` and `vectors`.
 
-    The energy of a straight path through a point pulls on it in proportion to the path's
-    covariant acceleration, which is quadratic in the direction and so can be polarized.
+    For a straight path through a point, the gradient of the energy at that point is proportional to
+    the covariant acceleration. That is quadratic in the path's direction, so two paths give the
+    bilinear form by polarization.
     """
     ratio = (steps.norm(dim=1) / vectors.norm(dim=1)).nan_to_num(0.0, 0.0)[:, None]
     reach = torch.cat([steps + ratio * vectors, steps - ratio * vectors]) / 2
     middles = points.repeat(2, 1)
     with torch.enable_grad():
         paths = torch.stack([middles - reach, middles, middles + reach], 1).requires_grad_()
-        pulls = torch.autograd.grad(segments(paths).sum(), paths)[0][:, 1]
-    return (torch.sub(*pulls.chunk(2)) / (-2 * ratio)).where(ratio > 0, 0.0)
+        gradients = torch.autograd.grad(segments(paths).sum(), paths)[0][:, 1]
+    return (torch.sub(*gradients.chunk(2)) / (-2 * ratio)).where(ratio > 0, 0.0)
 
 
-def _follow(
+def _by_midpoint_rule(
     metric: SmoothMetric, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
 ) -> tuple[Tensor, int]:
-    """Carry `vectors` by the midpoint rule; return them and the steps needed, if in bounds."""
+    """Return the transported `vectors`, NaN if the steps ran out, and the number of steps."""
     point, rates, solve = (
         nodes[:, 0],
         torch.zeros_like(vectors),
-        DampedSolver(metric, DAMPING, True),
+        DampedSolver(metric, DAMPING, repeated=True),
     )
     velocity = (nodes[:, 1] - point) / times[:, 1:2]
-    clock = Clock(metric, velocity, n_steps)
-    for step in range(-1, MAX_STEPS):  # A trial step gives the first one its rates.
-        if not (running := clock.time < 1).any():
-            return vectors, step
-        h = clock.step(vectors, rates, metric.time_to_encounter(point, velocity))
-        ahead = interpolate(nodes, locate(times, clock.time + h))[:, 0]
+    control = StepControl(metric, velocity, n_steps)
+    for step in range(-1, MAX_STEPS):  # Step -1 is a trial that finds the initial rates.
+        if not (running := control.time < 1).any():
+            break
+        h = control.step(vectors, rates, metric.time_to_encounter(point, velocity))
+        ahead = interpolate(nodes, locate(times, control.time + h))[:, 0]
         middle, halfway = torch.lerp(point, ahead, 0.5), vectors.addcmul(h, rates, value=0.5)
         lowered = _connection(metric.segments, middle, ahead - point, halfway)
-        change = solve(middle, lowered, torch.zeros_like(point))
+        change = solve(middle, lowered)
         rates = (-change / h).where(running, 0.0)
         if step >= 0:
             velocity = ((ahead - point) / h).where(running, 0.0)
-            point, clock.time, vectors = ahead, clock.time + h, vectors.addcmul(h, rates)
-    return vectors, MAX_STEPS + bool((clock.time < 1).any())
+            point, control.time, vectors = ahead, control.time + h, vectors.addcmul(h, rates)
+    return vectors.masked_fill(control.time < 1, torch.nan), step + 1
 
 
-def _roll(
+def _by_rolling(
     metric: PullbackMetric, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
 ) -> tuple[Tensor, int]:
-    """Do the same in a rolling plane. The connection is then that of the images alone."""
-    marks = torch.linspace(0, 1, n_steps + 1).to(times).expand(len(times), -1)
+    """Do the same for a pull-back. The rolling plane leaves only the clouds' own connection."""
+    marks = torch.linspace(0, 1, n_steps + 1, dtype=times.dtype, device=times.device).expand(
+        len(times), -1
+    )
     plane, vectors = Plane(metric, nodes[:, 0]), vectors[..., None]
     change = torch.zeros_like(vectors)
     for move in interpolate(nodes, locate(times, marks)).diff(dim=1).unbind(1):
@@ -108,31 +111,32 @@ def transport(
 ) -> Tensor:
     """Carry `vectors` along paths with `nodes` at `times`, and with `velocities` at their ends.
 
-    The part along the path follows the velocity. The rest is carried in ever shorter steps until
-    it holds to `rtol`, and is made orthogonal to the path and as long as it was, as in theory.
+    The component along the path follows the velocity. The orthogonal one is transported with ever
+    shorter steps until it converges to `rtol`. Exact transport would keep it orthogonal and keep
+    its norm, so both are restored at the end.
     """
     (first, last), starts, ends = velocities, nodes[:, 0], nodes[:, -1]
     last = last * (_norm(metric, starts, first) / _norm(metric, ends, last)).nan_to_num(1.0, 1.0)
     share, rest = _split(metric, starts, vectors, first)
     length, carried = _norm(metric, starts, rest), torch.full_like(vectors, torch.nan)
-    follow: Any = _roll if isinstance(metric, PullbackMetric) else _follow
+    follow: Any = _by_rolling if isinstance(metric, PullbackMetric) else _by_midpoint_rule
 
-    def mended(rows: Tensor, rests: Tensor) -> Tensor:
+    def corrected(rows: Tensor, rests: Tensor) -> Tensor:
         _, rests = _split(metric, ends[rows], rests, last[rows])
         return rests * (length[rows] / _norm(metric, ends[rows], rests)).nan_to_num(1.0, 1.0)
 
     size, coarse = _norm(metric, starts, vectors), carried.clone()
     for rows, variant in shot_groups(metric, starts, first):
-        # Carrying a vector takes fewer steps than finding its path did.
+        # Transport needs fewer steps than finding its path did.
         n_steps = max(_FIRST_STEPS, round(0.25 / float(times[rows].diff().amax(1).min())))
         while len(rows):
             fine, taken = follow(variant, rest[rows], nodes[rows], times[rows], n_steps)
-            known = fine.isfinite().all(1, keepdim=True) & (taken <= MAX_STEPS)
-            fine = mended(rows, fine.where(known, 0.0))
+            known = fine.isfinite().all(1, keepdim=True)
+            fine = corrected(rows, fine.where(known, 0.0))
             gaps, coarse[rows] = fine - coarse[rows], fine.where(known, torch.nan)
             done, gaps = known & gaps.isfinite().all(1, keepdim=True), gaps.nan_to_num()
             done &= _norm(metric, ends[rows], gaps) <= rtol * size[rows]
-            better = mended(rows, fine + gaps / 3)  # Richardson's extrapolation
+            better = corrected(rows, fine + gaps / 3)  # Richardson extrapolation
             carried[rows] = (share[rows] * last[rows] + better).where(known, torch.nan)
             rows, n_steps = rows[~done[:, 0]], 2 * n_steps
             if len(rows) and taken >= MAX_STEPS:
