@@ -5,16 +5,17 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from pointcloud_manifold._limits import MAX_MATCHED_POINTS, check_size
+from pointcloud_manifold._validation import as_tensor
 from pointcloud_manifold.distances._common import as_pairs, check_power, power_sum
-from pointcloud_manifold.ops.runtime.transforms import opaque
-from pointcloud_manifold.ops.transport.assignment import MAX_POINTS, assign
+from pointcloud_manifold.ops.runtime.operators import torch_op
+from pointcloud_manifold.ops.transport.assignment import assign
 from pointcloud_manifold.ops.transport.exact import transport
 
-#: Beyond this power, the costs of near pairs vanish beside those of far ones.
+#: Beyond this power, the costs of near pairs are lost in the rounding errors of far ones.
 _MAX_POWER = 8
 
 
-@opaque
 def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float = 2) -> Tensor:
     r"""Return the earth mover's, or Wasserstein, distance: by default :math:`W_2`.
 
@@ -25,7 +26,8 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
 
     Clouds of unequal sizes carry equal mass, and a point's mass may be split. Then :math:`W_p^p` is
     the least :math:`\sum_{ij} \pi_{ij} |a_i - b_j|^p` over all :math:`\pi \ge 0` whose rows sum to
-    1/n and columns to 1/m. Either is solved exactly on the CPU, in memory n m.
+    1/n and columns to 1/m. Both problems are solved exactly on the CPU, the second by POT.
+    Memory grows as n m.
 
     Parameters
     ----------
@@ -60,28 +62,36 @@ def earth_movers(a: Tensor | ArrayLike, b: Tensor | ArrayLike, *, power: float =
     1.0
     """
     batch, a, b = as_pairs(a, b)
-    power, n, m = check_power(power), a.shape[1], b.shape[1]
+    power = check_power(power)
     if power > _MAX_POWER:
         raise ValueError(f"power must be at most {_MAX_POWER}, got {power:g}")
-    if max(n, m) > MAX_POINTS:
-        raise ValueError(
-            f"a and b have {n} and {m} points, expected at most {MAX_POINTS} each: "
-            "thin them with pcm.datasets.resample, or take sliced_wasserstein"
-        )
-    pairs = enumerate(zip(a.detach().cpu(), b.detach().cpu(), strict=True))
-    if n == m:
-        rows = np.empty((len(a), n), np.int64)
-        for index, (x, y) in pairs:
-            rows[index] = assign(x.numpy(), y.numpy(), power)
-        return power_sum([a - _take(b, rows)], power).reshape(batch)
-    size = n + m - 1
-    (rows, columns), masses = np.empty((2, len(a), size), np.int64), np.empty((len(a), size))
-    for index, (x, y) in pairs:
-        rows[index], columns[index], masses[index] = transport(x.numpy(), y.numpy(), power)
-    weights = torch.from_numpy((size * masses[..., None]) ** (1 / power)).to(a)
-    gaps = (_take(a, rows) - _take(b, columns)).masked_fill(weights == 0, 0)  # It may be infinite.
+    advice = "thin it with pcm.datasets.resample, or use sliced_wasserstein"
+    check_size(max(a.shape[1], b.shape[1]), "points in a cloud", MAX_MATCHED_POINTS, advice)
+    rows, columns, masses = _optimal_plans(a.detach(), b.detach(), power)
+    gaps = a.take_along_dim(rows[..., None], 1) - b.take_along_dim(columns[..., None], 1)
+    # power_sum takes the mean over the pairs, so each gap is scaled by its share of the mass.
+    weights = (masses.shape[1] * masses[..., None]) ** (1 / power)
     return power_sum([weights * gaps], power).reshape(batch)
 
 
-def _take(clouds: Tensor, rows: np.ndarray) -> Tensor:
-    return clouds.take_along_dim(torch.from_numpy(rows).to(clouds.device)[..., None], 1)
+def _empty_plans(a: Tensor, b: Tensor, power: float) -> tuple[Tensor, ...]:
+    """Return zeros for the rows, columns and masses of as many pairs as a plan can need."""
+    n, m = a.shape[1], b.shape[1]
+    shape = len(a), n if n == m else n + m - 1
+    return tuple(a.new_zeros(shape, dtype=kind) for kind in (torch.int64, torch.int64, a.dtype))
+
+
+@torch_op(_empty_plans)
+def _optimal_plans(a: Tensor, b: Tensor, power: float) -> tuple[Tensor, ...]:
+    """Return the matched rows of `a` and of `b`, and each pair's mass, padded with zeros."""
+    (n, m), device = (a.shape[1], b.shape[1]), a.device
+    a, b = as_tensor(a.cpu(), "a"), as_tensor(b.cpu(), "b")
+    plans = _empty_plans(a, b, power)
+    for index, (x, y) in enumerate(zip(a.numpy(), b.numpy(), strict=True)):
+        if n == m:
+            plan = np.arange(n), assign(x, y, power), np.full(n, 1 / n)
+        else:
+            plan = transport(x, y, power)
+        for padded, values in zip(plans, plan, strict=True):
+            padded.numpy()[index, : len(values)] = values
+    return tuple(x.to(device) for x in plans)

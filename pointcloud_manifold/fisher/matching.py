@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pointcloud_manifold.ops.transport.assignment import MAX_POINTS, assign
+from pointcloud_manifold._limits import MAX_MATCHED_POINTS, check_size
+from pointcloud_manifold.ops.transport.assignment import assign
 
 
 def match_rows(a: NDArray, b: NDArray, frame: NDArray) -> tuple[NDArray, NDArray]:
@@ -11,11 +12,7 @@ def match_rows(a: NDArray, b: NDArray, frame: NDArray) -> tuple[NDArray, NDArray
 
     Shuffling either cloud, or swapping the two, gives the same ordered clouds.
     """
-    if len(a) > MAX_POINTS:
-        raise ValueError(
-            f"clouds of {len(a)} points are too large to match, expected at most {MAX_POINTS}: "
-            "resample them"
-        )
+    check_size(len(a), "points", MAX_MATCHED_POINTS, "resample clouds that are too large to match")
     first, second = np.lexsort(a.T), np.lexsort(b.T)
     if a[first].tolist() > b[second].tolist():
         return match_rows(b, a, frame)[::-1]

@@ -94,8 +94,8 @@ def test_float32_at_the_limits_of_units(distance, scale):
 @pytest.mark.parametrize(
     ("distance", "sizes", "options", "message"),
     [
-        (earth_movers, (10_001, 10_001), {}, "at most 10000"),
-        (earth_movers, (5, 10_001), {}, "5 and 10001 points.*resample"),
+        (earth_movers, (10_001, 10_001), {}, "the limit is 10,000"),
+        (earth_movers, (5, 10_001), {}, "10,001 points.*resample"),
         (earth_movers, (4, 4), {"power": 0.5}, "power must be at least 1"),
         (earth_movers, (4, 4), {"power": 100}, "power must be at most 8"),
         (averaged_hausdorff, (4, 4), {"power": np.inf}, "power must be"),

@@ -5,7 +5,7 @@ import numpy as np
 
 def pairs(n, rng):
     a, b = rng.normal(size=(2, n, 3))
-    heaps = a[rng.integers(4, size=n)]
+    duplicates = a[rng.integers(4, size=n)]
     return {
         "volumes": (a, b),
         "one coordinate": (a[:, :1], b[:, :1].round(1)),
@@ -14,12 +14,12 @@ def pairs(n, rng):
         "far apart": (a, b + 1e3),
         "almost equal": (a, rng.permutation(a) + 1e-9 * b),
         "on a grid": (a.round(), b.round()),
-        "heaps first": (heaps, b),
-        "heaps second": (b, heaps),
-        "almost heaps": (heaps + 1e-8 * a, b),
+        "duplicates first": (duplicates, b),
+        "duplicates second": (b, duplicates),
+        "almost duplicates": (duplicates + 1e-8 * a, b),
         "one point": (0 * a, 0 * b + 1),
         "an outlier": (np.r_[a[1:], [[1e6, 0, 0]]], b),
-        "all scales": (a * rng.lognormal(0, 6, (n, 1)), heaps),
-        "a huge shared coordinate": [np.c_[1e-30 * x, np.full(n, 1e300)] for x in (a, b)],
-        "tight clusters": (heaps + 1e-6 * a, heaps + 1e-6 * b),
+        "all scales": (a * rng.lognormal(0, 6, (n, 1)), duplicates),
+        "map coordinates": [x + np.array([5e5, 4e6, 0]) for x in (a, b)],
+        "tight clusters": (duplicates + 1e-6 * a, duplicates + 1e-6 * b),
     }

@@ -5,14 +5,13 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from pointcloud_manifold.ops.transport import exact as module
 from pointcloud_manifold.ops.transport.exact import transport
 from tests.ops.hard_pairs import pairs
 
 
 def assert_optimal(a, b, power, name=""):
     (rows, columns, masses), costs = transport(a, b, power), cdist(a, b) ** power
-    assert masses.min() >= 0, name
+    assert masses.min() > 0, name
     np.testing.assert_allclose(np.bincount(rows, masses), np.full(len(a), 1 / len(a)))
     np.testing.assert_allclose(np.bincount(columns, masses), np.full(len(b), 1 / len(b)))
     repeated = np.tile(costs, [math.lcm(*costs.shape) // size for size in costs.shape])
@@ -35,13 +34,15 @@ def test_tiny_costs_beside_large_ones(noise, power):
     assert_optimal(*np.split(centres + noise * rng.normal(size=(100, 3)), [60]), power)
 
 
-def test_a_cap_that_proves_too_low_is_raised(monkeypatch):
-    rounded, caps = module._rounded, []
+def test_a_long_chain_of_cheap_moves_beats_one_costly_move():
+    step = np.array([1.0, 0.0])
+    a = np.arange(400)[:, None] * step
+    assert_optimal(a, a[::2] + 3 * step, 2)
+    assert_optimal(a, a + step, 1.5)
 
-    def too_low_at_first(costs, cap):
-        caps.append(cap)
-        return rounded(costs, 1e-6 if cap == np.inf else cap)
 
-    monkeypatch.setattr(module, "_rounded", too_low_at_first)
-    assert_optimal(*np.split(np.random.default_rng(0).normal(size=(50, 2)), [20]), 2)
-    assert caps[2] > caps[1]
+def test_gives_a_plan_where_pot_would_stop_at_its_default_iteration_limit():
+    a, b = np.random.default_rng(0).random((2, 2500, 1))
+    plans = transport(a * [1, 0], b[1:] * [1, 0]), transport(a, b[1:])
+    found, expected = (masses @ (a[rows] - b[1:][columns]) ** 2 for rows, columns, masses in plans)
+    assert found == pytest.approx(expected, rel=1e-9)

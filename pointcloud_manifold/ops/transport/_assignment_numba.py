@@ -1,7 +1,7 @@
 """The kernels of `assignment`. Each returns after a bounded amount of work, and can be resumed.
 
-A row of `costs` is a bidder, who stands for all copies of one point. Its columns are the targets,
-filled up with infinity to a multiple of `WIDE`. `owners` holds each target's bidder, or -1. The
+A row of `costs` is a bidder, which stands for all copies of one point. The columns are the targets,
+padded with infinity to a multiple of `WIDE`. `owners` holds each target's bidder, or -1. The
 first `n_waiting` entries of `waiting` are the bidders, once for each copy that has no target.
 """
 
@@ -21,13 +21,13 @@ from pointcloud_manifold.ops.runtime.simd import (
     where_less,
 )
 
-#: The entries of `costs` that one call may read: a few hundredths of a second.
+#: How many entries of `costs` one call may read. Python notices Ctrl-C only between calls.
 BUDGET = 2**25
 
 
 @jit()
 def _shortlist(costs: NDArray, prices: NDArray, listed: NDArray) -> tuple[int, float]:
-    """List a bidder's best targets. Return their number, and the least that any other takes."""
+    """List a bidder's cheapest targets. Return their number, and a lower bound on all others."""
     row, extra = address(costs), address(prices)
     minima = load(row, 0) + load(extra, 0)
     for start in range(WIDE, len(costs), WIDE):
@@ -61,10 +61,10 @@ def bid(
     step: float,
     most: float,
 ) -> int:
-    """Let waiting bidders take their best targets, whose prices rise by `step` to `step` + `most`.
+    """Let waiting bidders take their best targets, and return the new `n_waiting`.
 
-    Prices only rise, so a bidder's shortlist serves until its best entry passes the bound on all
-    other targets. Returns the new `n_waiting`.
+    A target's price rises by `step`, plus its lead over the second best, up to `most`. Prices only
+    rise, so a bidder's shortlist stays valid until its best entry exceeds the bound on all others.
     """
     targets, listed_costs, counts, bounds = shortlists
     work = 0

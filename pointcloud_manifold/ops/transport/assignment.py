@@ -1,9 +1,9 @@
 """The optimal assignment between two clouds of one size.
 
-An auction (Bertsekas) finds prices at which each point's partner is almost its best buy. Shortest
-augmenting paths (Jonker and Volgenant) then make the assignment exact. SciPy takes those paths
-from prices of zero, which makes them long, and it does not stop at Ctrl-C. Points on one line
-or at very different scales can drag the bidding out, and are handed to `transport`.
+An auction (Bertsekas) finds prices at which each point's partner is almost its cheapest target.
+Shortest augmenting paths (Jonker and Volgenant) then make the assignment exact. SciPy searches for
+those paths from prices of zero, which makes them several times longer. On points that lie on a line
+or at very different scales the auction converges slowly, and `transport` takes over.
 """
 
 from collections.abc import Iterator
@@ -15,25 +15,23 @@ from scipy.optimize import linear_sum_assignment
 from pointcloud_manifold.ops.runtime.simd import WIDE
 from pointcloud_manifold.ops.transport._assignment_numba import BUDGET, augment, bid
 from pointcloud_manifold.ops.transport._costs import (
-    NEGLIGIBLE,
     at_unit_size,
     pair_costs,
     reduced_costs,
 )
 from pointcloud_manifold.ops.transport.exact import transport
 
-#: The most points that callers should pass: the costs of all pairs are held in float64.
-MAX_POINTS = 10_000
 #: SciPy is as quick up to this size.
 _FEW_POINTS = 128
+#: How many of its cheapest targets each bidder remembers.
 _SHORTLIST = 64
 #: Prices are capped whenever the best cost so far has fallen by this factor.
 _SLACK = 100
 #: Each round of the auction divides its step by this.
 _REFINEMENT = 5
-#: The auction's last step, in mean costs.
+#: The auction's last step, as a share of the mean cost of a pair.
 _LAST_STEP = 1e-6
-#: The passes over the costs that auction and paths may take: about the time that `transport` needs.
+#: `transport` takes over after the work of this many passes over the matrix of costs.
 _MAX_PASSES = 100
 
 
@@ -63,11 +61,12 @@ def assign(a: NDArray, b: NDArray, power: float = 2.0) -> NDArray:
             return np.argsort(rows)
     elif (rows := _solve(x, of_a.ravel(), b, power)) is not None:
         return rows
-    rows, columns, masses = transport(a, b, power)
-    return columns[masses > 0][np.argsort(rows[masses > 0])]
+    rows, columns, _ = transport(a, b, power)
+    return columns[np.argsort(rows)]
 
 
 def _pair_by_rank(a: NDArray, b: NDArray) -> NDArray:
+    """Return, for each value of `a`, the index of the value of the same rank in `b`."""
     rows = np.empty(len(a), np.int64)
     rows[np.argsort(a, kind="stable")] = np.argsort(b, kind="stable")
     return rows
@@ -76,8 +75,9 @@ def _pair_by_rank(a: NDArray, b: NDArray) -> NDArray:
 def _solve(points: NDArray, bidders: NDArray, targets: NDArray, power: float) -> NDArray | None:
     """Return a row of `targets` for each of ``points[bidders]``, or None if that takes long."""
     costs, copies = reduced_costs(points, targets, power, WIDE), np.bincount(bidders)
+    # Each kernel call that leaves work undone takes one item from this.
     allowance = iter(range(1 + _MAX_PASSES * len(bidders) ** 2 // BUDGET))
-    if (prices := _Auction(costs, bidders).run(allowance)) is None:
+    if (prices := _auction(costs, bidders, allowance)) is None:
         return None
     owners, waiting, n_waiting = np.full(len(bidders), -1), bidders.copy(), len(bidders)
     while n_waiting := augment(costs, prices, owners, waiting, n_waiting, copies):
@@ -86,39 +86,31 @@ def _solve(points: NDArray, bidders: NDArray, targets: NDArray, power: float) ->
     return _pair_by_rank(bidders, owners)
 
 
-class _Auction:
-    """Rounds of bidding in ever smaller steps, each starting from the last one's prices."""
+def _auction(costs: NDArray, bidders: NDArray, allowance: Iterator[int]) -> NDArray | None:
+    """Return the prices after rounds of bidding in ever smaller steps, or None if that takes long.
 
-    def __init__(self, costs: NDArray, bidders: NDArray) -> None:
-        self._costs, self._bidders, shape = costs, bidders, (len(costs), _SHORTLIST)
-        self._prices, self._owners = np.zeros(costs.shape[1]), bidders.copy()
-        self._counts = np.zeros(len(costs), np.int64)
-        self._lists = np.empty(shape, np.int32), np.empty(shape), self._counts, np.empty(len(costs))
-        #: The least cost of an assignment so far, and what that was when prices were last capped.
-        self._total = self._cap = self._cost()
-        self._step = self._total / len(bidders)
-
-    def run(self, allowance: Iterator[int]) -> NDArray | None:
-        """Return the last prices. Each call that leaves bidders waiting draws on `allowance`."""
-        prices, owners, size = self._prices, self._owners, len(self._owners)
-        while True:
-            total = self._total = min(self._total, self._cost())
-            if total < self._cap / _SLACK:
-                # No price need exceed an assignment's cost, and larger ones round costs away.
-                # Small steps would take for ever to mend capped prices, so the steps start anew.
-                self._cap, self._step = total, min(self._step, total)
-                if prices.max() > total:
-                    prices[:size] = np.minimum(prices[:size] - prices[:size].min(), total)
-                    self._counts[:], self._step = 0, total
-            if self._step <= _LAST_STEP * total / size or total < NEGLIGIBLE:
-                return prices
-            self._step /= _REFINEMENT
-            owners[:], waiting, n_waiting = -1, self._bidders.copy(), size
-            while n_waiting := bid(
-                self._costs, prices, owners, waiting, n_waiting, self._lists, self._step, total
-            ):
-                if next(allowance, None) is None:
-                    return None
-
-    def _cost(self) -> float:
-        return self._costs[self._owners, np.arange(len(self._owners))].sum()
+    Each round starts from the prices of the last (Bertsekas' epsilon-scaling).
+    """
+    size, shape = len(bidders), (len(costs), _SHORTLIST)
+    prices, owners, targets = np.zeros(costs.shape[1]), bidders.copy(), np.arange(size)
+    counts = np.zeros(len(costs), np.int64)
+    shortlists = np.empty(shape, np.int32), np.empty(shape), counts, np.empty(len(costs))
+    # The cost of the best assignment so far, and what it was when the prices were last capped.
+    best = cap = costs[owners, targets].sum()
+    step = best / size
+    while step > _LAST_STEP * best / size:
+        step /= _REFINEMENT
+        owners[:], waiting, n_waiting = -1, bidders.copy(), size
+        while n_waiting := bid(costs, prices, owners, waiting, n_waiting, shortlists, step, best):
+            if next(allowance, None) is None:
+                return None
+        best = min(best, costs[owners, targets].sum())
+        if best < cap / _SLACK:
+            cap, step = best, min(step, best)
+            # No price needs to exceed the cost of an assignment, and adding a larger one rounds
+            # the small costs away. Small steps would take long to correct the capped prices, so
+            # the step grows again.
+            if prices.max() > best:
+                prices[:size] = np.minimum(prices[:size] - prices[:size].min(), best)
+                counts[:], step = 0, best
+    return prices

@@ -1,108 +1,75 @@
-"""The optimal transport between two clouds of equal mass and any sizes.
+"""The optimal transport between two clouds of equal mass and any sizes, by POT's simplex method.
 
-This is the network simplex method (Ahuja, Magnanti and Orlin, "Network Flows"). POT's does not stop
-at Ctrl-C, holds five times the memory, and loses small costs beside large ones.
+POT stops when no pivot gains more than a rounding error of the largest cost. Between clouds that
+almost coincide, all the costs that matter are smaller than that. So when a plan uses only tiny
+costs, the large ones are capped and the problem is solved again.
 """
+
+import math
+import sys
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pointcloud_manifold.ops.transport._costs import (
-    NEGLIGIBLE,
-    at_unit_size,
-    reduced_costs,
-    row_blocks,
-)
-from pointcloud_manifold.ops.transport._simplex_numba import Tree, improve, set_potentials
+from pointcloud_manifold.ops.transport._costs import at_unit_size, reduced_costs
 
-#: The largest cost, once rounded. Sums along a path of 2**15 nodes stay within int64.
-_TOP = 2**47
-#: Costs are rounded anew if the plan's mean cost is below this.
-_COARSE = 2**32
-#: They are then capped at this many times the largest that the plan uses.
-_HEADROOM = 16
+#: The problem is solved again only if the cap falls by at least this factor.
+_MIN_GAIN = 100
+_POT_OPTIMAL = 1
+
+type Plan = tuple[NDArray, NDArray, NDArray]
 
 
-def transport(a: NDArray, b: NDArray, power: float = 2.0) -> tuple[NDArray, NDArray, NDArray]:
+def transport(a: NDArray, b: NDArray, power: float = 2.0) -> Plan:
     """Return the plan for which ``sum(masses * |a[rows] - b[columns]| ** power)`` is least.
 
     Parameters
     ----------
     a : ndarray, shape (n, D)
     b : ndarray, shape (m, D)
-        Finite points, with n + m at most 2**15. Each cloud shares the mass one among its points.
+        Finite points. Each cloud has mass one, shared equally among its points.
     power : float
         At least 1.
 
     Returns
     -------
-    rows, columns : ndarray of int64, shape (n + m - 1,)
-    masses : ndarray of float64, shape (n + m - 1,)
-        Some may be zero.
+    rows, columns : ndarray of int64, shape (k,)
+    masses : ndarray of float64, shape (k,)
+        All are positive, and k is below n + m.
     """
-    if len(a) > len(b):  # Each pivot takes the best of a row, so long rows make for fewer.
-        columns, rows, masses = transport(b, a, power)
-        return rows, columns, masses
-    a, b = at_unit_size(a, b, power)
-    axis = np.ptp(np.concatenate([a, b]), axis=0).argmax()
-    first, second = (np.argsort(x[:, axis], kind="stable") for x in (a, b))
-    tree = _staircase(len(a), len(b))
-    if a.shape[1] > 1:
-        _optimize(tree, a[first], b[second], power)
-    rows, columns, masses = _plan(tree, len(a), len(b))
-    return first[rows], second[columns], masses
-
-
-def _staircase(n: int, m: int) -> Tree:
-    """Return the tree that fills the columns in order from the rows in order.
-
-    Each row has a trifle more to give, which the last column takes. Then no arc of any tree is
-    empty, so every pivot lowers the cost and none can cycle.
-    """
-    unit, nodes = 2 * n + 1, np.arange(n + m)
-    of_rows, of_columns = np.arange(n) * (m * unit + 1), np.arange(m) * (n * unit)
-    starts = np.concatenate([of_rows, of_columns])
-    order = np.argsort(starts, kind="stable")
-    places = np.argsort(order)
-    parents = np.concatenate([n + of_rows // (n * unit), of_columns // (m * unit + 1)])
-    parents[0] = -1
-    flows = np.diff(starts[order], append=n * (m * unit + 1))[places]
-    return Tree(parents, flows, np.where(np.isin(nodes, parents), n + m - places, 1), order, places)
-
-
-def _plan(tree: Tree, n: int, m: int) -> tuple[NDArray, NDArray, NDArray]:
-    """Return the tree's arcs, and their masses without the trifles."""
-    rows, columns = np.sort([np.arange(1, n + m), tree.parents[1:]], axis=0)
-    return rows, columns - n, (tree.flows[1:] + n) // (2 * n + 1) / (n * m)
-
-
-def _optimize(tree: Tree, a: NDArray, b: NDArray, power: float) -> None:
-    """Pivot on rounded costs, capped ever lower until those in use have enough digits.
-
-    A plan that is optimal under a cap and uses no capped cost is optimal without it.
-    """
-    cap, least_cap = np.inf, NEGLIGIBLE
+    if a.shape[1] == 1:
+        return _in_sorted_order(a[:, 0], b[:, 0])
+    costs = reduced_costs(*at_unit_size(a, b, power), power)
+    cap = costs.max() or 1.0
     while True:
-        costs, cap = _rounded(reduced_costs(a, b, power), cap)
-        potentials, row, n_idle = np.empty_like(tree.order), 0, 0
-        set_potentials(costs, tree, potentials)
-        while n_idle < len(a):
-            row, n_idle = improve(costs, tree, potentials, row, n_idle)
-        rows, columns, masses = _plan(tree, len(a), len(b))
-        used = costs[rows, columns] * (masses > 0)
-        del costs
-        lower = max(least_cap, cap * _HEADROOM * (used.max() / _TOP))
-        if used.max() > _TOP:
-            cap = least_cap = cap * _HEADROOM
-        elif 0 < used @ masses < _COARSE and lower < cap / _HEADROOM:
-            cap = lower
-        else:
-            return
+        rows, columns, masses = _solve(costs, cap)
+        # Another plan differs from this one by cycles, each of which saves at most min(n, m) of the
+        # costs used here. So no optimal plan uses a larger cost than their sum, capped or not.
+        lower = 2 * min(costs.shape) * costs[rows, columns].max()
+        if not 0 < lower < cap / _MIN_GAIN:
+            return rows, columns, masses
+        cap = lower
 
 
-def _rounded(costs: NDArray, cap: float) -> tuple[NDArray, float]:
-    """Round up in place, so that `cap` or the largest cost is `_TOP`, and capped ones one more."""
-    cap, whole = max(min(cap, costs.max()), NEGLIGIBLE), costs.view(np.int64)
-    for rows in row_blocks(costs):
-        whole[rows] = np.ceil(costs[rows] / cap * _TOP).clip(max=_TOP + 1)
-    return whole, cap
+def _in_sorted_order(a: NDArray, b: NDArray) -> Plan:
+    """Return the optimal plan on a line, which matches the quantiles of both clouds."""
+    n, m = len(a), len(b)
+    starts = np.union1d(np.arange(n) * m, np.arange(m) * n)
+    masses = np.diff(starts, append=n * m) / (n * m)
+    return a.argsort(kind="stable")[starts // m], b.argsort(kind="stable")[starts // n], masses
+
+
+def _solve(costs: NDArray, cap: float) -> Plan:
+    """Return POT's plan for the costs capped at `cap`."""
+    import ot  # The import takes seconds, and most programs never get here.
+
+    # With whole numbers as masses the flows are exact, so no rounding error lands on a costly pair.
+    (n, m), total = costs.shape, math.lcm(*costs.shape)
+    supply, demand = np.full(n, total / n), np.full(m, total / m)
+    scaled = np.minimum(costs, cap)
+    scaled /= cap  # POT's tolerance suits costs of about 1.
+    flows, log = ot.emd(supply, demand, scaled, numItermax=sys.maxsize, log=True)
+    if log["result_code"] != _POT_OPTIMAL:
+        raise RuntimeError(f"POT found no optimal transport plan: {log['warning']}")
+    rows, columns = flows.nonzero()
+    return rows, columns, flows[rows, columns] / total
