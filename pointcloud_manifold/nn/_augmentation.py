@@ -18,7 +18,7 @@ from pointcloud_manifold._validation import (
 
 
 class Augmentation(nn.Module):
-    """Turn, scale, thin out and jitter each of the clouds ``(..., n, D)`` in its own way.
+    """Turn, scale, thin out and jitter clouds ``(..., n, D)``, each with its own random draws.
 
     Turning and scaling are about the origin, so centre the clouds first. The module acts in
     evaluation mode too, and is differentiable in the clouds.
@@ -92,7 +92,7 @@ class Augmentation(nn.Module):
         return self.degrade(self.move(clouds, generator), generator)
 
     def move(self, clouds: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """Return `clouds` turned and scaled: other shapes, as well sampled as before."""
+        """Return `clouds` turned and scaled, which changes the shapes but not their sampling."""
         clouds = _checked(clouds, generator)
         one_each = (*clouds.shape[:-2], 1)
         if self.rotate:
@@ -116,7 +116,7 @@ class Augmentation(nn.Module):
         return clouds
 
     def degrade(self, clouds: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """Return `clouds` thinned out and jittered: the same shapes, worse sampled."""
+        """Return `clouds` thinned out and jittered, which changes only how shapes are sampled."""
         clouds = _checked(clouds, generator)
         if self.n_points is not None:
             if self.n_points > clouds.shape[-2]:
@@ -133,7 +133,7 @@ class Augmentation(nn.Module):
 
 
 def _checked(clouds: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Check all but the values, which would make the host wait for the device."""
+    """Check types and shapes. Checking the values would make the host wait for the device."""
     if generator is not None and not isinstance(generator, torch.Generator):
         raise ValueError(f"generator must be a torch.Generator or None, got {generator!r}")
     clouds = as_real(clouds, "clouds")
@@ -142,7 +142,10 @@ def _checked(clouds: Tensor, generator: torch.Generator | None) -> Tensor:
 
 
 def _draw(
-    law: Callable[..., Tensor], shape: Sequence[int], like: Tensor, rng: torch.Generator | None
+    distribution: Callable[..., Tensor],
+    shape: Sequence[int],
+    like: Tensor,
+    rng: torch.Generator | None,
 ) -> Tensor:
     device = like.device if rng is None else rng.device
-    return law(shape, generator=rng, dtype=like.dtype, device=device).to(like.device)
+    return distribution(shape, generator=rng, dtype=like.dtype, device=device).to(like.device)

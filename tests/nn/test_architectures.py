@@ -200,10 +200,26 @@ def test_synchronized_normalization_measures_the_joined_batch(monkeypatch):
     torch.testing.assert_close(ranks[1].state_dict(), encoder.state_dict())
 
 
-def test_compile():
-    model, clouds = autoencoder("foldingnet"), draw(4, 30, 3).float()
-    compiled = torch.compile(copy.deepcopy(model), backend="eager")
+@pytest.mark.parametrize("name", ["dgcnn", "foldingnet"])
+def test_compiles_to_one_graph(name):
+    model, clouds = autoencoder(name), draw(4, 30, 3).float()
+    compiled = torch.compile(copy.deepcopy(model), backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(outcome(compiled, clouds), outcome(model, clouds))
+
+
+@each_encoder
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: torch.func.jvp(f, (x,), (x.flip(1),)),
+        lambda f, x: torch.func.vmap(torch.func.grad(lambda c: f(c).square().sum()))(x[:, None]),
+        lambda f, x: torch.autograd.functional.vhp(lambda c: f(c).square().sum(), x, x.flip(1)),
+    ],
+    ids=["jvp", "vmap of grad", "second derivative"],
+)
+def test_encoders_have_all_derivatives_on_the_cpu(make, transform):
+    encoder, clouds = seeded(make).eval(), draw(2, 12, 3)
+    torch.testing.assert_close(transform(encoder, clouds), transform(Textbook(encoder), clouds))
 
 
 def mlp(*sizes):

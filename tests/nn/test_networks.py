@@ -3,7 +3,6 @@ import pytest
 import torch
 
 from pointcloud_manifold.nn import MLPDecoder, PointNetEncoder
-from pointcloud_manifold.nn.networks import pointnet
 
 
 def draw(*shape):
@@ -29,11 +28,10 @@ def test_encoder_equals_the_textbook_pointnet(point_widths, shape):
     )
 
 
-def test_encoder_takes_large_clouds_in_parts(monkeypatch):
-    encoder, clouds = seeded(PointNetEncoder, 2, point_widths=(8, 6)), draw(3, 101, 3)
-    whole = encoder(clouds)
-    monkeypatch.setattr(pointnet, "_POINTS_AT_ONCE", 5)
-    torch.testing.assert_close(encoder(clouds), whole)
+def test_encoder_takes_large_clouds_in_parts():
+    encoder, clouds = seeded(PointNetEncoder, 2, point_widths=(8, 256)), draw(2, 20_001, 3)
+    textbook = encoder.head(encoder.channels(encoder.pointwise(clouds)).amax(dim=-2).relu())
+    torch.testing.assert_close(encoder(clouds), textbook)
 
 
 def test_encoder_ignores_order_and_repeats():

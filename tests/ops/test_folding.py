@@ -7,7 +7,6 @@ from torch.nn.utils import prune
 
 from benchmarks.textbook import Textbook
 from pointcloud_manifold.nn import FoldingNetDecoder, IsometricRegularizer
-from pointcloud_manifold.nn.networks import foldingnet
 from pointcloud_manifold.ops.layers.folding import fold_along
 
 
@@ -44,9 +43,8 @@ def test_any_order_gives_the_plain_network(points, n_clouds, n_out):
     torch.testing.assert_close(found, expected)
 
 
-def test_a_decoder_takes_the_short_cut_in_either_precision(decoder, monkeypatch):
-    calls, (codes,) = [], draw((2, 3))
-    monkeypatch.setattr(foldingnet, "fold_along", lambda *x: calls.append(1) or fold_along(*x))
+def test_a_decoder_equals_its_textbook_form_in_either_precision(decoder):
+    (codes,) = draw((2, 3))
     expected = with_gradients(Textbook(decoder)(codes), [codes, *decoder.parameters()])
     torch.testing.assert_close(
         with_gradients(decoder(codes), [codes, *decoder.parameters()]), expected
@@ -54,7 +52,14 @@ def test_a_decoder_takes_the_short_cut_in_either_precision(decoder, monkeypatch)
     single, rounded = copy.deepcopy(decoder).float(), codes.float()
     found = with_gradients(single(rounded), [rounded, *single.parameters()])
     assert all((x - y).norm() < 1e-5 * y.norm() for x, y in zip(found, expected, strict=True))
-    assert len(calls) == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_decoder_stores_no_activations(decoder, dtype):
+    sizes, (codes,) = [], draw((2, 3))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+        decoder.to(dtype)(codes.to(dtype))
+    assert max(sizes) < 260 * 128
 
 
 def test_batch_shapes_and_nan(decoder):
@@ -71,7 +76,6 @@ def _second_derivatives(decode, codes):
     return torch.autograd.grad(gradient.square().sum(), codes)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "use",
     [
@@ -79,7 +83,7 @@ def _second_derivatives(decode, codes):
         lambda f, z: torch.func.jacfwd(f)(z),
         lambda f, z: torch.func.vmap(f)(z[:, None]),
         lambda f, z: torch.autograd.functional.jacobian(lambda x: f(x)[0, 9], z, vectorize=True),
-        lambda f, z: torch.jit.trace(f, z, check_trace=False)(2 * z),
+        lambda f, z: torch.compile(f, backend="eager")(z),
         lambda f, z: IsometricRegularizer(metric="euclidean", random_state=0)(f, z),
     ],
 )

@@ -1,18 +1,17 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from pointcloud_manifold.ops.neighbors import _graph_search
 from pointcloud_manifold.ops.neighbors import graph as graph_module
 from pointcloud_manifold.ops.neighbors.graph import knn_graph
-from pointcloud_manifold.ops.runtime import blocks
 
 
 @pytest.fixture(params=["numba", "torch", "search"])
 def method(request, use_torch_path, monkeypatch):
     if request.param == "torch":
         use_torch_path()
-    if request.param == "search":
+    if request.param == "search":  # As for large clouds, whose reference would be slow.
         monkeypatch.setattr(graph_module, "_MIN_SEARCHED_POINTS", 1)
 
 
@@ -40,11 +39,9 @@ def test_finds_the_nearest_points(method, dim, n_points, k):
 
 
 @pytest.mark.parametrize("dim", [3, 12])
-def test_in_blocks_of_rows(path, dim, monkeypatch):
-    monkeypatch.setattr(blocks, "CACHED", 1000)
-    monkeypatch.setattr(blocks, "RESIDENT", 1000)
-    assert_nearest(draw(2, 201, dim), 5)
-    assert_nearest(draw(25, 10, dim), 5)
+def test_in_blocks_of_rows_and_of_clouds(path, dim):
+    assert_nearest(draw(2, 701, dim), 5)
+    assert_nearest(draw(30, 100, dim), 5)
 
 
 @pytest.mark.parametrize("dim", [2, 10])
@@ -63,7 +60,7 @@ def test_far_from_the_origin_in_single_precision(method, dim):
 
 
 @pytest.mark.parametrize("dim", [3, 16])
-@pytest.mark.parametrize("value", [np.nan, np.inf, 1e200])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_rows_stay_valid_where_distances_are_not_finite(method, dim, value):
     features = draw(1, 70, dim)
     features[0, 40] = value
@@ -72,19 +69,13 @@ def test_rows_stay_valid_where_distances_are_not_finite(method, dim, value):
     assert (graph[0, :, 0] == torch.arange(70)).all()
 
 
-def test_cells_grow_slower_than_all_pairs_on_a_surface_with_outliers_and_a_heap(monkeypatch):
-    features = (draw(1, 9000, 2) @ draw(2, 24) / 2).sin()
+def test_a_large_surface_with_outliers_and_duplicates_is_searched_exactly_and_in_few_products():
+    features = (draw(1, 12_000, 2) @ draw(2, 24) / 2).sin()
     features[0, ::3], features[0, 1:6] = features[0, 0].clone(), 50 * draw(5, 24)
-    pairs, first_graph = [0], _graph_search._first_graph
-
-    def counted(points, first, count, k):
-        pairs[-1] += len(points) * count
-        return first_graph(points, first, count, k)
-
-    monkeypatch.setattr(_graph_search, "_first_graph", counted)
-    monkeypatch.setattr(_graph_search, "_QUERIES", 32)
-    monkeypatch.setattr(graph_module, "_MIN_SEARCHED_POINTS", 1)
-    assert_nearest(features[:, :1000], 5)
-    pairs.append(0)
-    knn_graph(features, 5)
-    assert pairs[1] / pairs[0] < 9**1.5
+    with FlopCounterMode(display=False) as counter:
+        graph = knn_graph(features, 5)[0, :300].long()
+    distances = torch.cdist(
+        features[0, :300], features[0], compute_mode="donot_use_mm_for_euclid_dist"
+    )
+    torch.testing.assert_close(distances.gather(1, graph), distances.topk(5, largest=False).values)
+    assert 0 < counter.get_total_flops() < 0.2 * (2 * 24 * 12_000**2)

@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.textbook import neighbors
-from pointcloud_manifold.ops.layers import pooling
 from pointcloud_manifold.ops.layers.neighbor_pooling import max_over_neighbors
 from pointcloud_manifold.ops.layers.pooling import max_over_points
 from pointcloud_manifold.ops.neighbors.graph import knn_graph
-from pointcloud_manifold.ops.runtime import blocks
 
 
 def draw(*shapes, dtype=torch.float64):
@@ -22,16 +21,7 @@ def assert_same_function(found, expected, inputs, **tolerances):
     torch.testing.assert_close(*gradients, **tolerances)
 
 
-@pytest.fixture(params=["whole", "in blocks"])
-def _budget(request, monkeypatch):
-    if request.param == "in blocks":
-        monkeypatch.setattr(blocks, "CACHED", 500)
-        monkeypatch.setattr(blocks, "RESIDENT", 500)
-        monkeypatch.setattr(pooling, "_MAX_POINTS", 20)
-
-
-@pytest.mark.usefixtures("_budget")
-@pytest.mark.parametrize(("n_points", "k"), [(1, 1), (30, 7), (270, 260)])
+@pytest.mark.parametrize(("n_points", "k"), [(1, 1), (30, 7), (270, 260), (1000, 3)])
 @pytest.mark.parametrize(("width", "n_terms", "slope"), [(1, 2, 0.2), (32, 1, 0.0), (75, 2, 0.2)])
 def test_max_over_neighbors(path, n_points, k, width, n_terms, slope):
     x, weight, bias = inputs = draw((2, n_points, 5), (n_terms * width, 5), (width,))
@@ -42,8 +32,7 @@ def test_max_over_neighbors(path, n_points, k, width, n_terms, slope):
     assert_same_function(max_over_neighbors(x, graph, weight, bias, slope), expected, inputs)
 
 
-@pytest.mark.usefixtures("_budget")
-@pytest.mark.parametrize("n_points", [1, 50])
+@pytest.mark.parametrize("n_points", [1, 50, 4100])
 @pytest.mark.parametrize(("n_channels", "widths"), [(1, [1]), (37, [3, 20]), (300, [9])])
 def test_max_over_points(path, n_points, n_channels, widths):
     weight, *parts = inputs = draw((n_channels, sum(widths)), *((3, n_points, w) for w in widths))
@@ -53,20 +42,21 @@ def test_max_over_points(path, n_points, n_channels, widths):
 
 @pytest.fixture
 def _screened(monkeypatch):
-    """Screen in 16-bit integers on any processor, and at any size."""
-    monkeypatch.setattr(pooling, "_worth_screening", lambda *_: True)
-    monkeypatch.setattr(pooling, "_SCREENED_CHANNELS", 48)
+    """Stand in for a processor on which the maxima are screened in 16-bit integers."""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
 
 
 @pytest.mark.usefixtures("_screened")
-@pytest.mark.parametrize("n_points", [2, 203])
-@pytest.mark.parametrize(("n_channels", "widths"), [(1, [1]), (101, [3, 20]), (64, [128])])
-def test_screening_finds_the_winners(n_points, n_channels, widths, monkeypatch):
-    monkeypatch.setattr(pooling, "_by_products", None)
+@pytest.mark.parametrize("n_points", [130, 203])
+@pytest.mark.parametrize(("n_channels", "widths"), [(1, [32]), (1101, [3, 30]), (64, [128])])
+def test_screening_finds_the_winners(n_points, n_channels, widths):
     shapes = (n_channels, sum(widths)), *((3, n_points, w) for w in widths)
     weight, *parts = inputs = draw(*shapes, dtype=torch.float32)
     expected = (torch.cat(parts, dim=2) @ weight.T).amax(dim=1)
-    assert_same_function(max_over_points(parts, weight), expected, inputs, rtol=1e-5, atol=2e-5)
+    with FlopCounterMode(display=False) as counter:
+        found = max_over_points(parts, weight)
+    assert counter.get_total_flops() == 0  # No matrix product was needed.
+    assert_same_function(found, expected, inputs, rtol=1e-5, atol=2e-5)
 
 
 @pytest.mark.usefixtures("_screened")
@@ -96,16 +86,14 @@ def test_screening_is_as_exact_as_single_precision(change):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_threads_change_nothing(mode, monkeypatch):
+def test_threads_change_nothing(mode):
     def run():
-        x, weight, bias, last = inputs = draw((6, 200, 40), (128, 40), (64,), (300, 64))
+        x, weight, bias, last = inputs = draw((6, 800, 40), (128, 40), (64,), (300, 64))
         with mode():
             features = max_over_neighbors(x, knn_graph(x, 9), weight, bias, 0.2)
             pooled = max_over_points([features], last)
         return pooled, torch.autograd.grad(pooled.sum(), inputs) if pooled.requires_grad else ()
 
-    monkeypatch.setattr(blocks, "CACHED", 2**12)
-    monkeypatch.setattr("pointcloud_manifold.ops.runtime.threads._MIN_SECONDS", 1e-9)
     before, results = torch.get_num_threads(), []
     try:
         for n_threads in (1, 2):

@@ -1,28 +1,28 @@
-"""Batch normalization as a scale and a shift, from moments of a linear layer's input.
+"""Batch normalization that is folded into the weights of the linear layer before it.
 
-Folded into the layer's weights, it commutes with a maximum whatever the signs of its scales, and
-the layer's outputs for all points or edges are never needed.
+The mean and variance of a linear layer's outputs follow from the mean and covariance of its inputs.
+So the outputs for all points or edges are never formed, and the fused kernels can take the maximum
+of the normalized layer, whatever the signs of its scales.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold.nn.ranks import Ranks
-from pointcloud_manifold.ops.layers.moments import mean_and_covariance
 from pointcloud_manifold.ops.runtime import dispatch
 
 #: The mean, the biased variance (or covariance matrix), and the number of samples behind them.
 Moments = tuple[Tensor, Tensor, int]
 
 
-def scale_and_shift(norm: nn.Module, measure: Callable[[], Moments]) -> tuple[Tensor, Tensor]:
-    """Return what `norm` does to each channel; in training, to a batch with these moments."""
-    assert isinstance(norm, nn.BatchNorm1d | nn.SyncBatchNorm)
-    assert norm.running_mean is not None
-    assert norm.running_var is not None
-    assert norm.num_batches_tracked is not None
+def scale_and_shift(norm: Any, measure: Callable[[], Moments]) -> tuple[Tensor, Tensor]:
+    """Return the scale and shift that a ``BatchNorm1d`` or ``SyncBatchNorm`` gives each channel.
+
+    In training, `measure` supplies the batch's moments, and the running statistics are updated.
+    """
     # A copy, as a later batch may update the buffer before this one's backward pass.
     mean, variance = norm.running_mean.clone(), norm.running_var
     if norm.training:
@@ -61,7 +61,7 @@ def joined_moments(mean: Tensor, variance: Tensor, count: int, synchronize: bool
 
 
 def fold(weight: Tensor, norm: nn.Module, measure: Callable[[], Moments]) -> tuple[Tensor, Tensor]:
-    """Return the weight and bias of ``norm(x @ weight.T)``, given a way to the moments of x."""
+    """Return the weight and bias of ``norm(x @ weight.T)``, where `measure` gives x's moments."""
 
     def measure_outputs() -> Moments:
         mean, covariance, count = measure()
@@ -80,7 +80,9 @@ def row_moments(rows: Tensor) -> Moments:
 def point_moments(features: Tensor) -> Moments:
     """Return the moments of features ``(B, n, C)`` over all points."""
     rows = features.flatten(0, 1)
-    return *mean_and_covariance(rows), len(rows)
+    mean = rows.mean(dim=0)
+    centred = rows - mean
+    return mean, centred.T @ centred / len(rows), len(rows)
 
 
 def edge_moments(features: Tensor, rows: Tensor) -> Moments:
@@ -88,6 +90,7 @@ def edge_moments(features: Tensor, rows: Tensor) -> Moments:
     points = features.flatten(0, 1)
     centre = points.mean(dim=0)
     points = points - centre
+    # Sums over edges need only each point's mean neighbour, and how often it is a neighbour itself.
     ends = nn.functional.embedding_bag(rows, points, mode="mean")
     shares = torch.bincount(rows.flatten(), minlength=len(rows)).to(points.dtype) / rows.shape[1]
     own, mixed, other = (x.T @ points / len(rows) for x in (points, ends, shares[:, None] * points))

@@ -8,10 +8,10 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from pointcloud_manifold._limits import MAX_POINTS
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn.networks.layers import (
     as_codes,
-    check_grid_size,
     check_widths,
     flat_clouds,
     he_linear,
@@ -25,8 +25,8 @@ from pointcloud_manifold.ops.layers.neighbor_pooling import max_over_neighbors
 from pointcloud_manifold.ops.layers.pooling import max_over_points
 from pointcloud_manifold.ops.neighbors.graph import flat_rows, knn_graph
 
-#: The grid spans this much on either side of the origin.
-_GRID_REACH = 0.3
+#: The grid extends this far on either side of the origin.
+_GRID_HALF_WIDTH = 0.3
 
 
 class FoldingNetEncoder(nn.Module):
@@ -124,7 +124,8 @@ class FoldingNetDecoder(nn.Module):
     :math:`g_i` goes to :math:`f_2(z, f_1(z, g_i))`.
 
     The code's share of each first layer is computed once for a cloud, not for every point. On
-    the CPU, a fold of two hidden layers is followed from point to point, by the ReLUs that switch.
+    the CPU, a fold with two hidden layers is updated from one grid point to the next, which
+    costs only as much as the few ReLUs that switch between them.
 
     Parameters
     ----------
@@ -168,17 +169,17 @@ class FoldingNetDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.latent_dim = check_count(latent_dim, "latent_dim")
-        self.n_points = check_grid_size(n_points)
+        self.n_points = check_count(n_points, "n_points", maximum=MAX_POINTS)
         self.ambient_dim = check_count(ambient_dim, "ambient_dim")
         sizes = [*check_widths(widths, "widths", allow_empty=False), self.ambient_dim]
         side, nodes = _grid_nodes(self.n_points)
-        ticks = torch.linspace(-_GRID_REACH, _GRID_REACH, side, dtype=dtype)
+        ticks = torch.linspace(-_GRID_HALF_WIDTH, _GRID_HALF_WIDTH, side, dtype=dtype)
         self.register_buffer("grid", torch.cartesian_prod(ticks, ticks)[nodes])
         self.folds = nn.ModuleList(
             _Fold(self.latent_dim, dim, sizes, dtype, generator) for dim in (2, self.ambient_dim)
         )
-        # As if the grid reached to 1. Else it starts folded to a speck, and is slow to open.
-        cast(_Fold, self.folds[0]).of_point.weight.detach().div_(_GRID_REACH)
+        # Initialize as for a grid from -1 to 1, or the first clouds are tiny and grow slowly.
+        cast(_Fold, self.folds[0]).of_point.weight.detach().div_(_GRID_HALF_WIDTH)
 
     def forward(self, codes: Tensor) -> Tensor:
         """Decode `codes`."""
@@ -195,7 +196,7 @@ def _grid_nodes(n_points: int) -> tuple[int, Tensor]:
     return side, torch.arange(n_points) * side**2 // n_points
 
 
-def _to_and_fro(n_points: int) -> Tensor:
+def _zigzag_order(n_points: int) -> Tensor:
     """Return the grid's points in an order that runs along its rows, and back along the next."""
     side, nodes = _grid_nodes(n_points)
     rows, columns = nodes // side, nodes % side
@@ -221,20 +222,20 @@ class _Fold(nn.Module):
 
     def forward(self, codes: Tensor, points: Tensor) -> Tensor:
         shifts = self.of_code(codes)
-        if self._has_two_stock_layers():
+        if not torch.compiler.is_compiling() and self._has_two_stock_layers():
             layer = cast(nn.Linear, self.hidden[0])
             flat = points if points.ndim == 2 else points.reshape(-1, *points.shape[-2:])
             entry = flat, self.of_point.weight, shifts.reshape(-1, layer.in_features)
             inputs = *entry, layer.weight, layer.bias, self.output.weight
             if can_fold(*inputs):
-                folded = fold_along(_to_and_fro(points.shape[-2]), *inputs)
+                folded = fold_along(_zigzag_order(points.shape[-2]), *inputs)
                 return (folded + self.output.bias).view(*codes.shape[:-1], *folded.shape[1:])
         first = (self.of_point(points) + shifts.unsqueeze(-2)).relu_()
         # On more than two axes, an in-place ReLU would act on a view, and be slow to differentiate.
         return self.output(self.hidden(first.flatten(0, -2))).unflatten(0, first.shape[:-1])
 
     def _has_two_stock_layers(self) -> bool:
-        """Whether the short cut, which calls no layer, computes what the layers would."""
+        """Whether the fused kernel, which calls no layer, computes what the layers would."""
         if not (is_stock(self.hidden, nn.Sequential) and len(self.hidden) == 2):
             return False
         layer, activation = self.hidden

@@ -7,12 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from pointcloud_manifold._limits import check_size
 from pointcloud_manifold._validation import check_count
-
-#: 8 GiB in single precision, and four times that in training.
-_MAX_WEIGHTS = 2**31
-#: Laying out a grid of so many points takes a few GiB.
-_MAX_GRID = 2**26
 
 
 def check_widths(widths: Sequence[int], name: str, *, allow_empty: bool = True) -> list[int]:
@@ -48,7 +44,7 @@ def _shape(value: Tensor, name: str) -> tuple[int, ...]:
 
 
 def _like_weights(value: Tensor, name: str, network: nn.Module) -> Tensor:
-    """Give integers and short floats the weights' dtype. Doubles are never rounded unasked."""
+    """Convert integers and half precision to the weights' dtype. Refuse to round float64."""
     weight = next(network.parameters(), value)
     if value.device != weight.device:
         raise ValueError(f"{name} must be on the weights' {weight.device}, got {value.device}")
@@ -62,24 +58,15 @@ def _like_weights(value: Tensor, name: str, network: nn.Module) -> Tensor:
     return value if mixed and torch.is_autocast_enabled(value.device.type) else value.to(weight)
 
 
-def check_grid_size(n_points: int) -> int:
-    """Return `n_points`, if a decoder's grid of so many would fit in memory."""
-    return check_count(n_points, "n_points", maximum=_MAX_GRID)
-
-
-def check_size(*sizes: int) -> None:
-    """Refuse a layer of `sizes` whose weights would not fit in memory."""
-    if math.prod(sizes) > _MAX_WEIGHTS:
-        raise ValueError(
-            f"latent_dim, n_points and the widths must give layers of at most {_MAX_WEIGHTS:,} "
-            f"weights, got {' x '.join(f'{size:,}' for size in sizes)}: for very large clouds, "
-            "take fewer points or the 'foldingnet' architecture"
-        )
+def check_weights(*shape: int) -> None:
+    """Refuse a layer whose weights of this `shape` would not fit in memory."""
+    advice = "reduce latent_dim, n_points or the widths; 'foldingnet' suits very large clouds"
+    check_size(math.prod(shape), "weights in one layer", advice=advice)
 
 
 def linear(n_in: int, n_out: int, dtype: torch.dtype, rng: torch.Generator | None) -> nn.Linear:
     """Return a layer initialized as torch's own is, but from `rng`."""
-    check_size(n_in, n_out)
+    check_weights(n_in, n_out)
     layer = nn.utils.skip_init(nn.Linear, n_in, n_out, dtype=dtype)
     bound = 1 / math.sqrt(n_in)
     for parameter in layer.parameters():
@@ -96,8 +83,8 @@ def he_linear(
     slope: float = 0.0,
     bias: bool = True,
 ) -> nn.Linear:
-    """Return a layer that keeps the size of its input through a leaky ReLU of that `slope`."""
-    check_size(n_in, n_out)
+    """Return a layer with He's initialization for a leaky ReLU of that `slope`."""
+    check_weights(n_in, n_out)
     layer = nn.utils.skip_init(nn.Linear, n_in, n_out, bias=bias, dtype=dtype)
     nn.init.kaiming_uniform_(layer.weight, slope, generator=rng)
     if bias:
@@ -111,8 +98,8 @@ def head_layers(
 ) -> nn.Sequential:
     """Return linear layers with leaky ReLUs between them, to follow a maximum over points.
 
-    Such maxima are positive and much alike, for all channels and clouds. Each row of weights
-    starts with a sum of zero, so that this common part does not drown the clouds' differences.
+    Such maxima are positive, and similar for all channels and clouds. Each row of weights starts
+    with a sum of zero, so that this common part does not hide the differences between clouds.
     """
     layers = nn.Sequential()
     for n_in, n_out in itertools.pairwise(widths):

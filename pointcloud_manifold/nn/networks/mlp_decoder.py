@@ -1,15 +1,12 @@
 """The fully connected decoder."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn.networks.layers import as_codes, check_widths, linear, relu_layers
-from pointcloud_manifold.nn.networks.stock import is_stock
-from pointcloud_manifold.ops.layers.skinny import skinny_linear
 
 
 class MLPDecoder(nn.Module):
@@ -64,16 +61,4 @@ class MLPDecoder(nn.Module):
     def forward(self, codes: Tensor) -> Tensor:
         """Decode `codes`."""
         codes = as_codes(codes, self.latent_dim, self)
-        flat = _through(self.output, _through(self.hidden, codes))
-        return flat.unflatten(-1, (self.n_points, self.ambient_dim))
-
-
-def _through(layer: Any, rows: Tensor) -> Tensor:
-    """Return ``layer(rows)``, with the quicker product for a batch of a few rows."""
-    if is_stock(layer, nn.Sequential):
-        for part in layer:
-            rows = _through(part, rows)
-        return rows
-    if is_stock(layer, nn.Linear):
-        return skinny_linear(rows, layer.weight, layer.bias)
-    return layer(rows)
+        return self.output(self.hidden(codes)).unflatten(-1, (self.n_points, self.ambient_dim))

@@ -9,6 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from pointcloud_manifold._limits import MAX_POINTS
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn.networks.batch_norm import (
     fold,
@@ -18,8 +19,7 @@ from pointcloud_manifold.nn.networks.batch_norm import (
 )
 from pointcloud_manifold.nn.networks.layers import (
     as_codes,
-    check_grid_size,
-    check_size,
+    check_weights,
     check_widths,
     flat_clouds,
     he_linear,
@@ -42,7 +42,7 @@ def _capsule_shape(latent_dim: int, capsule_dim: int | None) -> tuple[int, int]:
 def _uniform(
     shape: Sequence[int], bound: float, dtype: torch.dtype, rng: torch.Generator | None
 ) -> nn.Parameter:
-    check_size(*shape)
+    check_weights(*shape)
     return nn.Parameter(torch.empty(*shape, dtype=dtype).uniform_(-bound, bound, generator=rng))
 
 
@@ -57,7 +57,7 @@ class PointCapsEncoder(nn.Module):
     A network with batch normalization maps each point to ``n_primary * primary_dim`` channels,
     whose maxima over the points form the primary capsules. Three rounds of routing by agreement
     combine them into latent capsules, each shorter than 1. The code is these, end to end.
-    As in the original, the routing weights are constants to the backward pass.
+    As in the original, the routing weights count as constants in all derivatives.
 
     Parameters
     ----------
@@ -133,10 +133,10 @@ class PointCapsEncoder(nn.Module):
 
 def _route(votes: Tensor) -> Tensor:
     """Return capsules ``(B, J, 1, d)`` from the votes ``(B, J, I, d)`` of I primary ones."""
-    with torch.no_grad():
-        logits = torch.zeros_like(votes[..., 0]).unsqueeze(2)
-        for _ in range(_ROUTING_ROUNDS - 1):
-            logits += _squash(logits.softmax(dim=1) @ votes) @ votes.mT
+    fixed = votes.detach()
+    logits = torch.zeros_like(fixed[..., 0]).unsqueeze(2)
+    for _ in range(_ROUTING_ROUNDS - 1):
+        logits += _squash(logits.softmax(dim=1) @ fixed) @ fixed.mT
     return _squash(logits.softmax(dim=1) @ votes)
 
 
@@ -188,7 +188,7 @@ class PointCapsDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.latent_dim = check_count(latent_dim, "latent_dim")
-        self.n_points = check_grid_size(n_points)
+        self.n_points = check_count(n_points, "n_points", maximum=MAX_POINTS)
         self.ambient_dim = check_count(ambient_dim, "ambient_dim")
         self.n_capsules, self.capsule_dim = _capsule_shape(self.latent_dim, capsule_dim)
         sizes = [self.capsule_dim + 2, *check_widths(widths, "widths"), self.ambient_dim]
@@ -212,10 +212,11 @@ class PointCapsDecoder(nn.Module):
         for index, norm in enumerate(self.norms):
             features = self.weights[index] @ features
             rows = features.flatten(0, 1).to(self.grid.dtype)
-            if norm.training:
+            # The decoder wrapper's torch function mode must see a call of the layer itself.
+            if norm.training and not torch.overrides.has_torch_function((rows,)):
                 scale, shift = scale_and_shift(norm, functools.partial(row_moments, rows))
                 rows = rows * scale[:, None] + shift[:, None]
-            else:  # The regularizer hooks this call.
+            else:
                 rows = norm(rows[None])
             features = rows.relu().view(features.shape)
         points = (self.weights[-1] @ features + self.bias).unflatten(2, (n_codes, self.n_capsules))

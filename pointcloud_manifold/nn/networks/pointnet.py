@@ -9,10 +9,7 @@ from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn.networks.layers import check_widths, flat_clouds, linear, relu_layers
 from pointcloud_manifold.ops.layers.pooling import winning_rows
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.eager import is_traced
-
-#: Points whose features are held at once.
-_POINTS_AT_ONCE = 2**14
+from pointcloud_manifold.ops.runtime.chunks import chunk_size, map_chunks
 
 
 class PointNetEncoder(nn.Module):
@@ -83,27 +80,24 @@ class PointNetEncoder(nn.Module):
 
     @torch.no_grad()
     def _winners(self, clouds: Tensor) -> Tensor:
-        """Return the point that maximizes each channel; its bias and ReLU change no winner."""
-        # Older torch would cache the weights' short copies, which here have no gradient.
+        """Return the row of each channel's maximum, which the bias and the ReLU do not change."""
+        # Autocast would cache half-precision copies of the weights, which have no gradient here.
         with dispatch.no_autocast():
             clouds = clouds.to(self.channels.weight.dtype)
-            if is_traced():  # The number of parts would be fixed, and with it the input's size.
+            if torch.compiler.is_compiling():  # Chunks would tie the graph to one input size.
                 return self._winners_at_once(clouds)
-            parts = clouds.split(max(1, _POINTS_AT_ONCE // clouds.shape[1]))
-            return torch.cat([self._winners_of_few(part) for part in parts])
+            entries_each = 2 * self.channels.out_features * clouds.shape[1]
+            return map_chunks(self._winners_by_halves, clouds, entries_each=entries_each)
 
     def _winners_at_once(self, clouds: Tensor) -> Tensor:
         return winning_rows(self.pointwise(clouds) @ self.channels.weight.T)
 
-    def _winners_of_few(self, clouds: Tensor) -> Tensor:
-        half, n_channels = clouds.shape[1] // 2, self.channels.out_features
-        if clouds.shape[1] <= max(_POINTS_AT_ONCE, 2 * n_channels):
+    def _winners_by_halves(self, clouds: Tensor) -> Tensor:
+        """In a large cloud, find the winners of each half, and then the winners among those."""
+        half, n_finalists = clouds.shape[1] // 2, 2 * self.channels.out_features
+        if clouds.shape[1] <= max(chunk_size(n_finalists, clouds.device), n_finalists):
             return self._winners_at_once(clouds)
-        first, second = (
-            self._winners_of_few(clouds[:, :half]),
-            self._winners_of_few(clouds[:, half:]),
-        )
-        finalists = torch.cat([first, second + half], dim=1)
-        return finalists.gather(
-            1, self._winners_of_few(clouds.take_along_dim(finalists[..., None], 1))
-        )
+        first = self._winners_by_halves(clouds[:, :half])
+        finalists = torch.cat([first, half + self._winners_by_halves(clouds[:, half:])], dim=1)
+        among_finalists = self._winners_at_once(clouds.take_along_dim(finalists[..., None], 1))
+        return finalists.gather(1, among_finalists)

@@ -1,11 +1,12 @@
-"""Two ReLU layers and a linear one along a path of close points, by their changes alone.
+"""Two ReLU layers and a linear one, updated incrementally along a path of close points.
 
 While the same units of the first layer are on, the second layer's input is an affine map M of the
 point: the sum, over those units u, of ``w_u a_u'``, where a_u holds the unit's own four
 coefficients and w_u its weights in the second layer. From one point to the next only a few units
 switch, and each adds or removes its term. The backward pass visits the same switches.
 
-The second layer is cut into panels of one line's channels, for which M stays in registers.
+The second layer's channels are split into *panels* of one cache line each (see `simd.LINE`), so
+that a panel's part of M stays in registers.
 """
 
 from typing import Any
@@ -24,7 +25,7 @@ from pointcloud_manifold.ops.runtime.simd import (
 )
 from pointcloud_manifold.ops.runtime.simd_integer import bits_at_most, lowest_bit
 
-#: Units whose states fill one integer.
+#: The on and off states of this many units are the bits of one integer.
 WORD = 64
 
 
@@ -61,7 +62,7 @@ def _switches(
 
 @jit()
 def _workspace(points: np.ndarray, first: np.ndarray) -> tuple[Any, Any, Any, Any]:
-    """Return room for `_switches`, for the signed coefficients, and for three lines a point."""
+    """Allocate the outputs of `_switches` and `_with_both_signs`, and three lines per point."""
     n_points, width = points.shape[1], first.shape[2]
     ends, switched = np.empty(n_points + 1, np.uint32), np.empty(n_points * width, np.uint32)
     lines = np.empty((n_points, 3, LINE // points.itemsize), points.dtype)
@@ -69,7 +70,8 @@ def _workspace(points: np.ndarray, first: np.ndarray) -> tuple[Any, Any, Any, An
 
 
 @jit()
-def _sign(first: np.ndarray, signed: np.ndarray) -> None:
+def _with_both_signs(first: np.ndarray, signed: np.ndarray) -> None:
+    """Write unit u's coefficients to row ``2 u``, and their negatives to row ``2 u + 1``."""
     for unit in range(first.shape[1]):
         for axis in range(4):
             signed[2 * unit, axis] = first[axis, unit]
@@ -112,15 +114,15 @@ def fold(
 ) -> None:  # fmt: skip
     """Fill `out` ``(paths, n, 3)`` for these paths of `points` ``(paths, n, 4)``.
 
-    Each of `first` ``(B, 4, H)`` serves equally many paths. Each of `panels` has H rows of weights,
-    then the bias, then the output layer's three rows.
+    `first` ``(B, 4, H)`` holds each cloud's first layer, and all clouds have equally many paths.
+    Each of `panels` has H rows of weights, then the bias, then the output layer's three rows.
     """
     width, lanes = first.shape[2], LINE // points.itemsize
     ends, switched, signed, lines = _workspace(points, first)
     for path in range(start, stop):
         own = first[path * len(first) // len(points)]
         _switches(points[path], own, ends, switched)
-        _sign(own, signed)
+        _with_both_signs(own, signed)
         lines[:] = 0
         for index in range(len(panels)):
             panel = address(panels[index])
@@ -138,28 +140,32 @@ def fold(
                     term = value * load_line(rest, (1 + axis) * lanes)
                     _add(address(lines), (3 * i + axis) * lanes, term)
         _sum_lines(lines, out[path])
-    switched[:1], signed[:1] = 0, 0  # Keeps them alive behind their pointers.
+    switched[:1], signed[:1] = 0, 0  # Or Numba frees them while their pointers are in use.
 
 
 @jit()
-def unfold(
+def fold_backward(
     points: np.ndarray, first: np.ndarray, panels: np.ndarray, gradient: np.ndarray,
-    of_points: np.ndarray, of_first: np.ndarray, of_panels: np.ndarray, start: int, stop: int,
+    grad_points: np.ndarray, grad_first: np.ndarray, grad_panels: np.ndarray, start: int,
+    stop: int,
 ) -> None:  # fmt: skip
-    """Write the gradients of :func:`fold`: `of_first` is ``(paths, H, 4)``; add to `of_panels`."""
+    """Write the gradients of :func:`fold`, or in the case of `grad_panels` add them.
+
+    `grad_first` is ``(paths, H, 4)``.
+    """
     n_points, width, lanes = points.shape[1], first.shape[2], LINE // points.itemsize
     ends, switched, signed, lines = _workspace(points, first)
-    of_values = np.empty((n_points, lanes), points.dtype)
-    of_terms = np.zeros((width, 4, lanes), points.dtype)
-    of_units = np.empty_like(of_terms)
+    grad_values = np.empty((n_points, lanes), points.dtype)
+    grad_terms = np.zeros((width, 4, lanes), points.dtype)
+    grad_units = np.empty_like(grad_terms)
     for path in range(start, stop):
         own = first[path * len(first) // len(points)]
         _switches(points[path], own, ends, switched)
-        _sign(own, signed)
-        lines[:], of_units[:] = 0, 0
+        _with_both_signs(own, signed)
+        lines[:], grad_units[:] = 0, 0
         for index in range(len(panels)):
-            panel, of_panel = address(panels[index]), address(of_panels[index])
-            rest, of_rest = advance(panel, width * lanes), advance(of_panel, width * lanes)
+            panel, grad_panel = address(panels[index]), address(grad_panels[index])
+            rest, grad_rest = advance(panel, width * lanes), advance(grad_panel, width * lanes)
             zero = full(load_line(rest, 0), 0)
             m = zero, zero, zero, load_line(rest, 0)
             for i in range(n_points):
@@ -171,38 +177,38 @@ def unfold(
                 value = m[3] + m[0] * p[0] + m[1] * p[1] + m[2] * p[2]
                 value, passed = where_less(value, zero, zero, value), zero
                 for axis in range(3):
-                    _add(of_rest, (1 + axis) * lanes, value * given[axis])
+                    _add(grad_rest, (1 + axis) * lanes, value * given[axis])
                     passed += load_line(rest, (1 + axis) * lanes) * given[axis]
                 passed = where_less(zero, value, passed, zero)
-                store(address(of_values), i * lanes, passed)
+                store(address(grad_values), i * lanes, passed)
                 for axis in range(3):
                     _add(address(lines), (3 * i + axis) * lanes, passed * m[axis])
-            # A switch acts on all later points, so its gradient is the sum of their M's.
+            # A switch changes M for all later points, so its gradient is a sum over those.
             x = y = z = one = zero
             for i in range(n_points - 1, -1, -1):
                 p = advance(address(points), (path * n_points + i) * 4)
-                passed = load_line(address(of_values), i * lanes)
+                passed = load_line(address(grad_values), i * lanes)
                 x, y, z, one = x + passed * p[0], y + passed * p[1], z + passed * p[2], one + passed
                 for place in range(ends[i], ends[i + 1]):
                     code = np.intp(switched[place])
                     term, sign = (
-                        advance(address(of_terms), (code >> 1) * 4 * lanes),
+                        advance(address(grad_terms), (code >> 1) * 4 * lanes),
                         1 - 2 * (code & 1),
                     )
                     _add(term, 0, x * sign)
                     _add(term, lanes, y * sign)
                     _add(term, 2 * lanes, z * sign)
                     _add(term, 3 * lanes, one * sign)
-            _add(of_rest, 0, one)
+            _add(grad_rest, 0, one)
             for unit in range(width):
                 line, total = load_line(panel, unit * lanes), zero
                 for axis in range(4):
                     at = (4 * unit + axis) * lanes
-                    of_term = load_line(address(of_terms), at)
-                    store(address(of_terms), at, zero)
-                    _add(address(of_units), at, of_term * line)
-                    total += of_term * signed[2 * unit, axis]
-                _add(of_panel, unit * lanes, total)
-        _sum_lines(lines, of_points[path])
-        _sum_lines(of_units, of_first[path])
-    of_values[:1], of_terms[:1] = 0, 0  # Keeps them alive behind their pointers.
+                    grad_term = load_line(address(grad_terms), at)
+                    store(address(grad_terms), at, zero)
+                    _add(address(grad_units), at, grad_term * line)
+                    total += grad_term * signed[2 * unit, axis]
+                _add(grad_panel, unit * lanes, total)
+        _sum_lines(lines, grad_points[path])
+        _sum_lines(grad_units, grad_first[path])
+    grad_values[:1], grad_terms[:1] = 0, 0  # Or Numba frees them while their pointers are in use.

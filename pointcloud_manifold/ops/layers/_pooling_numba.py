@@ -1,4 +1,4 @@
-"""Maxima over neighbours and over points, with their winners, and the gradients of both."""
+"""Maxima over neighbours and over points, the rows that attain them, and their gradients."""
 
 import numpy as np
 
@@ -20,10 +20,11 @@ def pool_neighbors(
     terms: np.ndarray, graph: np.ndarray, bias: np.ndarray, slope: float, out: np.ndarray,
     slots: np.ndarray,
 ) -> None:  # fmt: skip
-    """Fill `out` and the winners' places in `graph`, both ``(B, n, C)``.
+    """Fill `out`, and `slots` with each maximum's column in `graph`. Both are ``(B, n, C)``.
 
-    `terms` holds each point's C values as a neighbour and then, if it has 2 C, as a centre.
-    Only the first neighbour passes on a NaN.
+    `terms` holds the C values that each point contributes as a neighbour. If it has 2 C columns,
+    the others are what the point adds to its own result. A NaN reaches the result only from the
+    first neighbour, which is the point itself.
     """
     n_points, k = graph.shape[1:]
     width, stride = out.shape[2], terms.shape[2]
@@ -66,23 +67,23 @@ def pool_neighbors(
 
 @jit()
 def unpool_neighbors(
-    gradient: np.ndarray, out: np.ndarray, graph: np.ndarray, slots: np.ndarray, slope: float,
-    of_values: np.ndarray, of_centres: np.ndarray, centres: np.ndarray,
+    gradient: np.ndarray, out: np.ndarray, slots: np.ndarray, graph: np.ndarray, slope: float,
+    grad_values: np.ndarray, grad_centres: np.ndarray, centres: np.ndarray,
 ) -> int:  # fmt: skip
     """Write the gradients ``(B n, C)`` of both halves of :func:`pool_neighbors`' `terms`.
 
-    Just before a maximum over all points, most points carry no gradient. So `of_centres` holds
+    Just before a maximum over all points, most points carry no gradient. So `grad_centres` holds
     only those that do, `centres` says which they are, and their number is returned.
     """
     n_points, width = out.shape[1:]
     slope, count = out.dtype.type(slope), 0
     starts = np.empty(graph.shape[2], np.intp)
     for cloud in range(len(graph)):
-        target = address(of_values[cloud * n_points])
+        target = address(grad_values[cloud * n_points])
         for place in range(n_points * width):
             target[place] = 0
         for i in range(n_points):
-            passed, carries = address(of_centres[count]), False
+            passed, carries = address(grad_centres[count]), False
             for c in range(width):
                 value = gradient[cloud, i, c]
                 passed[c] = value if out[cloud, i, c] > 0 else slope * value
@@ -115,10 +116,11 @@ def pool_points(scores: np.ndarray, best: np.ndarray, winners: np.ndarray) -> No
 
 @jit(fastmath={"contract"})
 def spread_to_winners(
-    gradient: np.ndarray, winners: np.ndarray, weight: np.ndarray, out: np.ndarray
-) -> None:
-    """Add ``gradient[b, c] * weight[c]`` to ``out[b, winners[b, c]]``."""
-    for cloud in range(len(out)):
+    gradient: np.ndarray, winners: np.ndarray, weight: np.ndarray, out: np.ndarray, start: int,
+    stop: int,
+) -> None:  # fmt: skip
+    """Add ``gradient[b, c] * weight[c]`` to ``out[b, winners[b, c]]``, for these clouds b."""
+    for cloud in range(start, stop):
         for c in range(len(weight)):
             scale, row = gradient[cloud, c], out[cloud, winners[cloud, c]]
             for f in range(len(row)):
@@ -127,11 +129,12 @@ def spread_to_winners(
 
 @jit(fastmath={"contract"})
 def gather_from_winners(
-    gradient: np.ndarray, winners: np.ndarray, features: np.ndarray, first: int, out: np.ndarray
-) -> None:
-    """Add ``gradient[b, c] * features[b, winners[b, c]]`` to ``out[c - first]``."""
+    gradient: np.ndarray, winners: np.ndarray, features: np.ndarray, out: np.ndarray, start: int,
+    stop: int,
+) -> None:  # fmt: skip
+    """Add ``gradient[b, c] * features[b, winners[b, c]]`` to ``out[c]``, for these channels c."""
     for cloud in range(len(features)):
-        for c in range(len(out)):
-            scale, row = gradient[cloud, first + c], features[cloud, winners[cloud, first + c]]
+        for c in range(start, stop):
+            scale, row, total = gradient[cloud, c], features[cloud, winners[cloud, c]], out[c]
             for f in range(len(row)):
-                out[c, f] += scale * row[f]
+                total[f] += scale * row[f]

@@ -1,6 +1,6 @@
 """The maximum of a linear layer over a cloud's points, screened in 16-bit integers.
 
-AVX2 multiplies twice as many of those at once as floats. Points (about their mean) and weights
+AVX2 multiplies twice as many 16-bit integers at once as floats. The centred points and the weights
 are scaled to a length of at most `_LENGTH` and rounded, which moves an inner product of F terms by
 less than ``sqrt(F) * _LENGTH + F / 4``. Only points within twice that of the highest rounded score
 can win. Those few are scored again in floating point, so the result is that of the plain product.
@@ -47,7 +47,7 @@ def round_weights(weight: np.ndarray) -> np.ndarray:
 
 @jit(fastmath={"contract", "reassoc"})
 def _round_points(points: np.ndarray, rounded: np.ndarray) -> bool:
-    """Write the int16 form of `points`, unless their spread is not finite or next to nothing."""
+    """Write the int16 form of `points`, or return False if their spread is not finite or near 0."""
     n_points, width = points.shape
     mean = np.zeros(width, np.float32)
     for i in range(n_points):
@@ -71,6 +71,7 @@ def _round_points(points: np.ndarray, rounded: np.ndarray) -> bool:
 
 @jit()
 def _score_panel(points: Any, n_rows: int, n_pairs: int, panel: Any, scores: Any) -> None:
+    """Write the integer products of all rounded points with one panel of channels."""
     for first in range(0, n_rows, _ROWS):
         x = advance(points, first * n_pairs)
         a = b = c = d = e = integer_zeros(load(panel, 0))
@@ -90,7 +91,7 @@ def pool_screened(
     points: np.ndarray, weight: np.ndarray, panels: np.ndarray, best: np.ndarray,
     winners: np.ndarray,
 ) -> bool:  # fmt: skip
-    """Write the maxima of ``points @ weight.T`` and their rows, or return False."""
+    """Write the maxima of ``points @ weight.T`` and their rows. Return False if rounding fails."""
     n_points, width = points.shape
     n_rows, n_pairs = n_points + -n_points % _ROWS, panels.shape[1]
     rounded = np.zeros((n_rows, 2 * n_pairs), np.int16)

@@ -1,29 +1,35 @@
-"""A linear layer and a maximum over each cloud's points, with gradient for the winners alone."""
+"""A linear layer followed by the maximum over each cloud's points.
 
+Only the point that attains a channel's maximum, its *winner*, gets a gradient. So the backward
+pass does not grow with the number of points, and the layer's outputs need not be stored.
+"""
+
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from pointcloud_manifold.ops.layers import _pooling_numba, _screening_numba
-from pointcloud_manifold.ops.runtime import blocks, dispatch, threads
+from pointcloud_manifold.ops.runtime import dispatch, threads
+from pointcloud_manifold.ops.runtime.chunks import blocks
+from pointcloud_manifold.ops.runtime.operators import torch_op
 
-#: Screening pays for its rounding from these sizes on, and while a cloud's features stay cached.
-_SCREENED_MIN_POINTS, _SCREENED_MIN_WIDTH, _SCREENED_MAX_SIZE = 128, 32, 2**21
+#: Screening is quicker than BLAS from this many points and input features on.
+_SCREENED_MIN_POINTS, _SCREENED_MIN_WIDTH = 128, 32
+#: It also needs a cloud's features to fit the cache.
+_SCREENED_MAX_SIZE = 2**21
 #: Channels in one thread's job.
 _SCREENED_CHANNELS = 1024
-#: Points that are pooled in one go.
+#: Larger clouds are pooled in halves, so that their features fit the cache.
 _MAX_POINTS = 4096
 
 
-@dispatch.uncompiled
 def max_over_points(parts: Sequence[Tensor], weight: Tensor) -> Tensor:
     """Return ``(cat(parts, dim=2) @ weight.T).amax(dim=1)``, holding few of the products at once.
 
-    It has a first backward pass only. Of equal points, one takes the whole gradient.
+    Of equal points, one takes the whole gradient.
 
     Parameters
     ----------
@@ -34,13 +40,19 @@ def max_over_points(parts: Sequence[Tensor], weight: Tensor) -> Tensor:
     -------
     Tensor, shape (B, C)
     """
-    if dispatch.uses_numba(weight):
-        return _Fused.apply(*blocks.for_kernels(weight, *parts)).to(weight.dtype)
+    if not dispatch.uses_numba(weight):
+        return _in_torch(weight, *parts)
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    return _pool(*(x.to(dtype).contiguous() for x in (weight, *parts))).to(weight.dtype)
+
+
+def _in_torch(weight: Tensor, *parts: Tensor) -> Tensor:
+    """Find the winners without gradient, and then apply the layer to them alone."""
     features = _joined(parts)
     n_clouds, n_points, width = features.shape
     winners = features.new_empty((n_clouds, len(weight)), dtype=torch.int64)
     with torch.no_grad():
-        for clouds, channels in blocks.blocks(n_clouds, len(weight), n_points, blocks.RESIDENT):
+        for clouds, channels in blocks(n_clouds, len(weight), n_points, weight.device):
             winners[clouds, channels] = (features[clouds] @ weight[channels].T).argmax(dim=1)
     return (features.gather(1, winners.unsqueeze(2).expand(-1, -1, width)) * weight).sum(dim=2)
 
@@ -58,7 +70,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _worth_screening(n_points: int, weight: Tensor) -> bool:
-    """Whether 16-bit integers beat BLAS here: not where it has wider registers than they do."""
+    """Whether `_screening_numba` is quicker than BLAS. With AVX-512 it is not."""
     width = weight.shape[1]
     return (
         torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -75,8 +87,7 @@ def _by_screening(
     if not weight.sum().isfinite():
         return False
     rows = weight.detach().numpy()
-    starts = range(0, len(rows), _SCREENED_CHANNELS)
-    runs = [slice(start, start + _SCREENED_CHANNELS) for start in starts]
+    runs = [slice(i, i + _SCREENED_CHANNELS) for i in range(0, len(rows), _SCREENED_CHANNELS)]
     rounded = [_screening_numba.round_weights(rows[run]) for run in runs]
     done = np.zeros((len(best), len(runs)), bool)
 
@@ -87,83 +98,69 @@ def _by_screening(
             points, rows[runs[i]], rounded[i], best[cloud, runs[i]], winners[cloud, runs[i]]
         )
 
-    blocks.for_each(task, done.size, len(best) * parts[0].shape[1] * weight.numel())
+    threads.for_each(task, range(done.size), len(best) * parts[0].shape[1] * weight.numel())
     return bool(done.all())
 
 
-def _by_products(
-    parts: Sequence[Tensor], weight: Tensor, best: np.ndarray, winners: np.ndarray
-) -> None:
-    n_clouds, n_points, _ = parts[0].shape
-    pieces = blocks.blocks(n_clouds, len(weight), n_points, 2 * blocks.CACHED)
-
-    def task(index: int) -> None:
-        clouds, channels = block = pieces[index]
-        scores = _joined([part[clouds] for part in parts]) @ weight[channels].T
-        _pooling_numba.pool_points(scores.numpy(), best[block], winners[block])
-
-    blocks.for_each(task, len(pieces), n_clouds * n_points * weight.numel())
-
-
 def _maxima(parts: Sequence[Tensor], weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the maxima ``(B, C)`` and their rows. Large clouds are halved, to stay cached."""
+    """Return the maxima ``(B, C)`` and the rows of their winners."""
     n_clouds, n_points, _ = parts[0].shape
     if n_points > _MAX_POINTS:
         half = n_points // 2
-        (best, winners), (other, rows) = (
-            _maxima([part[:, side] for part in parts], weight)
-            for side in (slice(half), slice(half, None))
-        )
+        best, winners = _maxima([part[:, :half] for part in parts], weight)
+        other, rows = _maxima([part[:, half:] for part in parts], weight)
         return best.maximum(other), torch.where(other > best, rows + half, winners)
-    best = weight.new_empty((n_clouds, len(weight)))
+    best = _empty(weight, *parts)
     winners = torch.empty_like(best, dtype=torch.int32)
-    arguments = parts, weight, best.numpy(), winners.numpy()
-    if not (_worth_screening(n_points, weight) and _by_screening(*arguments)):
-        _by_products(*arguments)
+    values, places = best.numpy(), winners.numpy()
+
+    def by_products(block: tuple[slice, slice]) -> None:
+        clouds, channels = block
+        scores = _joined([part[clouds] for part in parts]) @ weight[channels].T
+        _pooling_numba.pool_points(scores.numpy(), values[block], places[block])
+
+    if not (_worth_screening(n_points, weight) and _by_screening(parts, weight, values, places)):
+        # Blocks of twice the usual size pay here, since each one joins the parts again.
+        pieces = blocks(n_clouds, len(weight), n_points // 2)
+        threads.for_each(by_products, pieces, n_clouds * n_points * weight.numel())
     return best, winners
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, *parts: Tensor) -> Tensor:
-        best, winners = _maxima(parts, weight)
-        ctx.save_for_backward(winners, weight, *parts)
-        return best
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        winners, weight, *parts = ctx.saved_tensors
-        weights = weight.split([part.shape[2] for part in parts], dim=1)
-        arrays = gradient.contiguous().numpy(), winners.numpy()
-        of_weight = torch.cat([_of_weight(*arrays, part) for part in parts], dim=1)
-        of_parts = [
-            _of_features(*arrays, columns.contiguous(), part) if needed else None
-            for columns, part, needed in zip(weights, parts, ctx.needs_input_grad[1:], strict=True)
-        ]
-        return of_weight, *of_parts
+def _empty(weight: Tensor, *parts: Tensor) -> Tensor:
+    return weight.new_empty((len(parts[0]), len(weight)))
 
 
-def _of_weight(gradient: np.ndarray, winners: np.ndarray, features: Tensor) -> Tensor:
+def _backward(
+    gradient: Tensor, saved: tuple[Tensor], weight: Tensor, *parts: Tensor
+) -> tuple[Tensor | None, ...]:
+    arrays = gradient.contiguous().numpy(), saved[0].numpy()
+    weights = weight.split([part.shape[2] for part in parts], dim=1)
+    grad_parts = [
+        _features_gradient(*arrays, columns.contiguous(), part) if part.requires_grad else None
+        for columns, part in zip(weights, parts, strict=True)
+    ]
+    return torch.cat([_weight_gradient(*arrays, part) for part in parts], dim=1), *grad_parts
+
+
+@torch_op(_empty, backward=_backward, definition=_in_torch)
+def _pool(weight: Tensor, *parts: Tensor) -> tuple[Tensor, tuple[Tensor]]:
+    best, winners = _maxima(parts, weight)
+    return best, (winners,)
+
+
+def _weight_gradient(gradient: np.ndarray, winners: np.ndarray, features: Tensor) -> Tensor:
     out = features.new_zeros((gradient.shape[1], features.shape[2]))
-    source, target = features.detach().numpy(), out.numpy()
-
-    def task(start: int, stop: int) -> None:
-        _pooling_numba.gather_from_winners(gradient, winners, source, start, target[start:stop])
-
+    arrays = gradient, winners, features.detach().numpy(), out.numpy()
+    task = functools.partial(_pooling_numba.gather_from_winners, *arrays)
     threads.parallel_for(task, len(out), seconds=2e-10 * len(gradient) * out.numel())
     return out
 
 
-def _of_features(
+def _features_gradient(
     gradient: np.ndarray, winners: np.ndarray, weight: Tensor, features: Tensor
 ) -> Tensor:
     out = torch.zeros_like(features)
-    source, target = weight.detach().numpy(), out.numpy()
-
-    def task(start: int, stop: int) -> None:
-        clouds = slice(start, stop)
-        _pooling_numba.spread_to_winners(gradient[clouds], winners[clouds], source, target[clouds])
-
+    arrays = gradient, winners, weight.detach().numpy(), out.numpy()
+    task = functools.partial(_pooling_numba.spread_to_winners, *arrays)
     threads.parallel_for(task, len(out), seconds=2e-10 * len(gradient) * weight.numel())
     return out

@@ -1,6 +1,7 @@
-"""Farthest-point sampling in a tree of `_packet_tree`, whose nodes know their widest gap.
+"""Farthest-point sampling in a k-d tree of `_packet_tree`.
 
-A new point can narrow only the gaps in boxes that are nearer to it than their widest.
+A point's *gap* is its distance from the nearest chosen point. Each node stores which of its points
+has the widest gap, so a new point needs to visit only the boxes that are nearer than that gap.
 Sums are taken in order and without fused operations, so every processor breaks ties alike.
 """
 
@@ -12,24 +13,26 @@ from numpy.typing import NDArray
 from pointcloud_manifold.ops.neighbors._packet_tree import BOX, LEAF
 from pointcloud_manifold.ops.runtime.jit import inline, kernel
 
-#: The coordinates that one call may visit: a few hundredths of a second.
+#: How many coordinates one call may read. Python notices Ctrl-C only between calls.
 _BUDGET = 2**25
 
 
 @inline
-def _is_ahead(place: int, other: int, gaps: NDArray, rows: NDArray) -> bool:
+def _is_wider(place: int, other: int, gaps: NDArray, rows: NDArray) -> bool:
     return (gaps[place] > gaps[other]) | (gaps[place] == gaps[other]) & (rows[place] < rows[other])
 
 
 @inline
-def _renew(node: int, spans: NDArray, rows: NDArray, gaps: NDArray, widest: NDArray) -> None:
+def _update_widest(
+    node: int, spans: NDArray, rows: NDArray, gaps: NDArray, widest: NDArray
+) -> None:
     if node < len(spans) // 2:
         best, other = widest[2 * node], widest[2 * node + 1]
-        widest[node] = other if _is_ahead(other, best, gaps, rows) else best
+        widest[node] = other if _is_wider(other, best, gaps, rows) else best
     else:
         best = spans[node, 0] * LEAF
         for place in range(best + 1, best + LEAF):
-            best = place if _is_ahead(place, best, gaps, rows) else best
+            best = place if _is_wider(place, best, gaps, rows) else best
         widest[node] = best
 
 
@@ -39,14 +42,14 @@ def pick(
 ) -> tuple[int, bool]:
     """Fill `chosen` from `count` on. Return the new count, and whether more can follow.
 
-    `gaps` are squared, in the order of the leaves. `widest` is each node's place among them.
+    `gaps` are squared, in the order of the leaves. `widest` holds each node's index into them.
     """
     leaves, rows, nodes, spans = tree
     n_leaves, dim, _ = leaves.shape
     visited, point, squared = np.empty(2 * n_leaves, np.int64), np.empty(dim), np.empty(LEAF)
     if count == 0:
         for node in range(2 * n_leaves - 1, 0, -1):
-            _renew(node, spans, rows, gaps, widest)
+            _update_widest(node, spans, rows, gaps, widest)
     work = 0
     while count < len(chosen) and gaps[widest[1]] >= least:
         if work > _BUDGET:
@@ -77,6 +80,6 @@ def pick(
                 for lane in range(LEAF):
                     place = leaf * LEAF + lane
                     gaps[place] = -1 if rows[place] == row else min(gaps[place], squared[lane])
-            _renew(node, spans, rows, gaps, widest)
+            _update_widest(node, spans, rows, gaps, widest)
         count, work = count + 1, work + n_visited * LEAF * dim
     return count, False

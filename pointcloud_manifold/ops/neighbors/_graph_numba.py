@@ -1,6 +1,6 @@
 """Select each point's k nearest points from one row of distances at a time, without a heap.
 
-The row is dealt into interleaved groups. The k-th smallest of the groups' minima bounds the k-th
+The row is split into interleaved groups. The k-th smallest of the groups' minima bounds the k-th
 smallest distance, and few entries besides the wanted ones lie under it. Those are ordered by
 counting, for each, how many are smaller. Nearly all of this is vectorized and free of branches.
 """
@@ -19,7 +19,7 @@ from pointcloud_manifold.ops.runtime.simd_integer import (
     tally_less,
 )
 
-#: Entries of a row whose comparisons fill one integer.
+#: The comparisons of this many entries are the bits of one integer.
 _WORD = 64
 #: Counting takes quadratic time, so more candidates than this are sorted.
 _MAX_COUNTED = 512
@@ -78,6 +78,7 @@ def _workspace(like: np.ndarray, n_points: int, k: int) -> tuple[Any, Any, Any, 
 
 @jit()
 def _count_smaller(values: Any, count: int, ranks: Any) -> None:
+    """Write, for each of `count` values, how many of them are smaller."""
     for start in range(0, count, WIDE):
         these = load(values, start)
         smaller = integer_zeros(these)
@@ -117,7 +118,7 @@ def _candidates(row: Any, size: int, bound: Any, places: Any) -> int:
             bits |= bits_at_most(load(row, start + shift), limit) << shift
         at = count
         count += count_bits(bits)
-        while True:  # Four at a time, to make the branch predictable. Surplus is overwritten.
+        while True:  # Four at a time, to make the branch predictable. Extras are overwritten.
             for step in range(4):
                 places[at + step] = start + lowest_bit(bits)
                 bits &= bits - 1
@@ -137,6 +138,7 @@ def _select(
     integers: np.ndarray,
     n_groups: int,
 ) -> None:
+    """Fill `nearest` with the places of the smallest `scores` in order, starting with `own`."""
     row, values, k = address(scores), address(floats), len(nearest)
     places, ranks, taken = address(integers[0]), address(integers[1]), address(integers[2])
     row[own] = -np.inf

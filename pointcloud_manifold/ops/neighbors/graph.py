@@ -5,26 +5,31 @@ import math
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._limits import check_size
 from pointcloud_manifold.ops.neighbors import _graph_numba
-from pointcloud_manifold.ops.neighbors._graph_search import among_few_copies, by_cells, by_tree
-from pointcloud_manifold.ops.runtime import blocks, dispatch
+from pointcloud_manifold.ops.neighbors._graph_search import (
+    by_cells,
+    by_tree,
+    without_surplus_copies,
+)
+from pointcloud_manifold.ops.runtime import dispatch, threads
+from pointcloud_manifold.ops.runtime.chunks import blocks
+from pointcloud_manifold.ops.runtime.operators import torch_op
 
 #: Up to this dimension, distances come from coordinate differences.
 _MAX_DIFFERENCED_DIM = 8
-#: Up to this size, a cloud's symmetric matrix of products is held whole, and built in panels.
+#: Up to this size, a cloud's inner products are stored, and only half of that symmetric matrix is
+#: computed, in panels of this many rows.
 _MAX_MIRRORED_POINTS, _PANEL = 2048, 128
 #: From this size on, a search beats comparing all pairs.
 _MIN_SEARCHED_POINTS = 8192
-#: A graph of so many edges takes 8 GiB.
-_MAX_EDGES = 2**31
 
 
-@dispatch.uncompiled
 def knn_graph(features: Tensor, k: int) -> Tensor:
     """Return the rows of each point's k nearest points, nearest first, without gradient.
 
     A point is always its own first neighbour, even if it is not finite. Ties go to any of the
-    nearest points. In many dimensions, distances come from inner products about the cloud's mean.
+    nearest points. In many dimensions, distances come from centred inner products.
     Memory is linear in the number of points. On the CPU, large clouds are searched; other devices
     compare all pairs.
 
@@ -37,21 +42,26 @@ def knn_graph(features: Tensor, k: int) -> Tensor:
     -------
     Tensor of int32, shape (B, n, min(k, n))
     """
-    features = blocks.widened(features.detach())
-    n_clouds, n_points, dim = features.shape
-    if n_clouds * n_points * min(k, n_points) > _MAX_EDGES:
-        raise ValueError(
-            f"k times the number of points in a batch must be at most {_MAX_EDGES:,}, got "
-            f"{k:,} x {n_clouds * n_points:,}"
-        )
-    graph = features.new_empty((n_clouds, n_points, min(k, n_points)), dtype=torch.int32)
+    k = min(k, features.shape[1])
+    n_edges = k * features.shape[0] * features.shape[1]
+    check_size(n_edges, "edges (k times the number of points in the batch)")
+    return _search(features.detach().to(torch.promote_types(features.dtype, torch.float32)), k)
+
+
+def _empty(features: Tensor, k: int) -> Tensor:
+    return features.new_empty((*features.shape[:2], k), dtype=torch.int32)
+
+
+@torch_op(_empty)
+def _search(features: Tensor, k: int) -> Tensor:
+    (_, n_points, dim), graph = features.shape, _empty(features, k)
     with dispatch.no_autocast():
         if not dispatch.uses_numba(features):
             _by_topk(features, graph)
         elif n_points >= _MIN_SEARCHED_POINTS:
             search = by_tree if dim <= _MAX_DIFFERENCED_DIM else by_cells
             for cloud, rows in zip(features, graph, strict=True):
-                rows.copy_(among_few_copies(search, cloud, graph.shape[2]))
+                rows.copy_(without_surplus_copies(search, cloud, k))
         elif dim <= _MAX_DIFFERENCED_DIM:
             _by_differences(features, graph)
         elif 2 * _PANEL <= n_points <= _MAX_MIRRORED_POINTS:
@@ -62,13 +72,13 @@ def knn_graph(features: Tensor, k: int) -> Tensor:
 
 
 def flat_rows(graph: Tensor) -> Tensor:
-    """Return a graph ``(B, n, k)`` as ``(B n, k)`` rows of the clouds laid end to end."""
+    """Return a graph ``(B, n, k)`` as ``(B n, k)`` indices into the concatenated clouds."""
     starts = graph.shape[1] * torch.arange(len(graph), device=graph.device)
     return (graph + starts[:, None, None]).flatten(0, 1)
 
 
 def _centred(features: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the features about their clouds' means, and half their squared norms."""
+    """Return the features minus their clouds' means, and half their squared norms."""
     centred = features - features.mean(dim=1, keepdim=True)
     return centred, torch.linalg.vector_norm(centred, dim=2).square_().mul_(0.5)
 
@@ -76,28 +86,26 @@ def _centred(features: Tensor) -> tuple[Tensor, Tensor]:
 def _by_differences(features: Tensor, graph: Tensor) -> None:
     n_clouds, n_points, _ = features.shape
     columns, found = features.mT.contiguous().numpy(), graph.numpy()
-    pieces = blocks.blocks(n_clouds, n_points, n_points, blocks.CACHED)
 
-    def task(index: int) -> None:
-        clouds, rows = pieces[index]
+    def task(block: tuple[slice, slice]) -> None:
+        clouds, rows = block
         _graph_numba.from_coordinates(columns[clouds], rows.start, found[clouds, rows])
 
-    blocks.for_each(task, len(pieces), 8 * n_points * features.numel())
+    threads.for_each(task, blocks(n_clouds, n_points, n_points), 8 * n_points * features.numel())
 
 
 def _by_products(features: Tensor, graph: Tensor) -> None:
     n_clouds, n_points, _ = features.shape
     (centred, halves), found = _centred(features), graph.numpy()
-    pieces = blocks.blocks(n_clouds, n_points, n_points, blocks.CACHED)
 
-    def task(index: int) -> None:
-        clouds, rows = pieces[index]
+    def task(block: tuple[slice, slice]) -> None:
+        clouds, rows = block
         products = torch.bmm(centred[clouds, rows], centred[clouds].mT).numpy()
         _graph_numba.from_products(
             products, halves[clouds].numpy(), rows.start, found[clouds, rows]
         )
 
-    blocks.for_each(task, len(pieces), n_points * features.numel())
+    threads.for_each(task, blocks(n_clouds, n_points, n_points), n_points * features.numel())
 
 
 def _by_half_the_products(features: Tensor, graph: Tensor) -> None:
@@ -115,13 +123,13 @@ def _by_half_the_products(features: Tensor, graph: Tensor) -> None:
             _graph_numba.mirror(matrix, start, rows.stop)
             _graph_numba.from_products(matrix[None, rows], norms, start, found[cloud, None, rows])
 
-    blocks.for_each(task, n_clouds, n_points * features.numel())
+    threads.for_each(task, range(n_clouds), n_points * features.numel())
 
 
 def _by_topk(features: Tensor, graph: Tensor) -> None:
     n_clouds, n_points, dim = features.shape
     centred, halves = _centred(features)
-    for clouds, rows in blocks.blocks(n_clouds, n_points, n_points, blocks.RESIDENT):
+    for clouds, rows in blocks(n_clouds, n_points, n_points, features.device):
         if dim <= _MAX_DIFFERENCED_DIM:
             scores = (features[clouds, rows, :1] - features[clouds, None, :, 0]).square_()
             for axis in range(1, dim):

@@ -1,4 +1,4 @@
-"""Where a cloud can gain points without leaving its shape."""
+"""Midpoints between neighbours, where points can be added to a cloud without leaving its shape."""
 
 import math
 
@@ -12,7 +12,8 @@ from pointcloud_manifold.ops.runtime.threads import parallel_for
 _NEIGHBOURS = 12
 #: And only if they are at most this many times the local spacing apart.
 _WIDEST = 10
-#: A point is between two others if the way through it turns by an angle of greater cosine.
+#: A point lies between two others if the cosine of the turn at it, on the way from one to the
+#: other, exceeds this.
 _STRAIGHT = 0.4
 
 
@@ -26,7 +27,7 @@ def midpoints(points: np.ndarray) -> np.ndarray:
     gaps, near, edges = np.empty(shape), np.empty(shape, np.int64), np.zeros(shape, bool)
 
     def search(start: int, stop: int) -> None:
-        rows = tree.indices[start:stop]  # In this order, one search finds the last one's memory.
+        rows = tree.indices[start:stop]  # In this order, successive queries visit the same nodes.
         gaps[rows], near[rows] = tree.query(points[rows], k=ranks)
 
     parallel_for(search, size, seconds=size * min(3e-7 * 2**dim, 1e-9 * dim * size))
@@ -48,6 +49,7 @@ def _mark_edges(
     start: int,
     stop: int,
 ) -> None:
+    """Mark in `edges` the pairs of `near` that get a midpoint, each pair once."""
     for own in range(start, stop):
         for slot, other in enumerate(near[own]):
             if other <= own or gaps[own, slot] > min(widest[own], widest[other]):

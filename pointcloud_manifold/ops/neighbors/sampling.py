@@ -1,4 +1,4 @@
-"""Even subsets of points: by taking the farthest, or by dropping the most crowded."""
+"""Evenly spaced subsets of points, by farthest-point sampling or by sample elimination."""
 
 import math
 from collections.abc import Iterator
@@ -8,9 +8,11 @@ from scipy.spatial import KDTree
 
 from pointcloud_manifold.ops.neighbors import _crowding_numba, _farthest_numba, _packet_tree
 
+#: How many candidates `eliminate_samples` should get for each point that it keeps.
 CANDIDATES_PER_POINT = 5
-#: A disc whose radius is the final spacing holds so many candidates: 5 * 2 pi / sqrt(3).
+#: A disc whose radius is the final spacing holds this many candidates: 5 * 2 pi / sqrt(3).
 _CANDIDATES_IN_REACH = 18
+#: More candidates are thinned region by region, which bounds the memory for their neighbours.
 _CANDIDATES_AT_ONCE = 2**19
 
 
@@ -51,7 +53,8 @@ def eliminate_samples(
 
     The most crowded candidate is dropped until `n_points` remain. A neighbour at distance d
     adds ``(1 - d / s)^8`` to the crowding, where s is the spacing of a hexagonal packing.
-    Many candidates are thinned region by region, each beside what earlier regions have kept.
+    Many candidates are thinned region by region, and the points that earlier regions have kept
+    count towards the crowding.
 
     Parameters
     ----------
@@ -72,8 +75,8 @@ def eliminate_samples(
         points = candidates[rows]
         spacing = _spacing(points, share, None if area is None else area * (share / n_points))
         low, high = points.min(0) - spacing, points.max(0) + spacing
-        beside = [i for i, box in enumerate(boxes) if ((box[0] <= high) & (low <= box[1])).all()]
-        fixed = np.concatenate([points[:0], *(candidates[kept[i]] for i in beside)])
+        adjacent = [i for i, box in enumerate(boxes) if ((box[0] <= high) & (low <= box[1])).all()]
+        fixed = np.concatenate([points[:0], *(candidates[kept[i]] for i in adjacent)])
         fixed = fixed[((low <= fixed) & (fixed <= high)).all(1)]
         kept.append(rows[_drop_crowded(points / spacing, fixed / spacing, share)])
         boxes.append((low, high))
@@ -94,7 +97,7 @@ def _regions(points: np.ndarray, rows: np.ndarray, count: int) -> Iterator[tuple
 def _spacing(candidates: np.ndarray, n_points: int, area: float | None) -> float:
     """Return the spacing of `n_points` in a hexagonal packing of `area`, or of the candidates."""
     if area is None:
-        # A sum over triangles would count doubled faces and thin plates twice, and wires hardly.
+        # A sum over triangles would count doubled faces and thin plates twice, and wires as zero.
         rank = min(_CANDIDATES_IN_REACH + 1, len(candidates))
         tree = KDTree(candidates, balanced_tree=False)
         reach = np.median(tree.query(candidates[:256], k=[rank])[0])
@@ -103,7 +106,7 @@ def _spacing(candidates: np.ndarray, n_points: int, area: float | None) -> float
 
 
 def _drop_crowded(candidates: np.ndarray, fixed: np.ndarray, n_points: int) -> np.ndarray:
-    """Return the rows that remain of `candidates` of spacing one, beside points that all stay."""
+    """Return the rows of `candidates` that remain, at spacing one. `fixed` points all stay."""
     # Capping the weight of very close pairs keeps dense clumps from being emptied altogether.
     shortest = 0.65 * (1 - (n_points / len(candidates)) ** 1.5)
     points = np.ascontiguousarray(np.concatenate([candidates, fixed]), np.float64)

@@ -12,7 +12,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -70,7 +70,9 @@ def parallel_for(task: Callable[[int, int], object], n_jobs: int, seconds: float
         raise errors[0]
 
 
-def for_each[Job](task: Callable[[Job], object], jobs: list[Job], multiplications: float) -> None:
+def for_each[Job](
+    task: Callable[[Job], object], jobs: Sequence[Job], multiplications: float
+) -> None:
     """Call ``task(job)`` for all `jobs` in parallel. The task may use torch, without gradients.
 
     `multiplications` is a rough count for all jobs together.
