@@ -295,6 +295,11 @@ def test_named_networks_use_every_weight_and_only_their_generator(name):
     [
         (lambda: nn.make_networks("dgcnn", 2, 8), "name must be one of .*'dgcnn-small'"),
         (lambda: nn.EdgeConv(3, 8, k=0), "k must be"),
+        (lambda: nn.EdgeConv(3, 4, k=10**5)(torch.ones(10**5, 3)), "10,000,000,000 edges"),
+        (lambda: nn.MLPDecoder(2, 10**7), "15,360,000,000 weights in one layer.*foldingnet"),
+        (lambda: nn.PointCapsEncoder(10**6), "weights in one layer, but the limit is"),
+        (lambda: nn.FoldingNetDecoder(2, 10**10), "n_points must be at most 10,000,000"),
+        (lambda: nn.PointCapsDecoder(16, 10**10), "n_points must be at most 10,000,000"),
         (lambda: nn.DGCNNEncoder(2, edge_widths=()), "edge_widths must hold"),
         (lambda: nn.FoldingNetEncoder(2, graph_widths=()), "graph_widths must hold"),
         (lambda: nn.PointCapsDecoder(10, 8, capsule_dim=4), "must divide latent_dim=10, got 4"),
