@@ -1,193 +1,203 @@
-"""A user's decoder as a fixed function, whatever its dtype and mode."""
+"""The wrapper through which the geometry and the regularizer call a user's decoder."""
 
 import contextlib
 import itertools
 import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pointcloud_manifold.decoders.freezing import TURN, kept_frozen
-from pointcloud_manifold.decoders.jacobian import (
-    by_forward_mode,
-    by_shared_passes,
-    by_two_backward_passes,
+from pointcloud_manifold.decoders import jacobian
+from pointcloud_manifold.decoders.evaluation import (
+    EvaluationMode,
+    FrozenParameters,
+    KeepActivations,
+    Statistics,
+    call_copy,
 )
+from pointcloud_manifold.decoders.forward_mode import QuickForwardMode
+from pointcloud_manifold.decoders.precision import FullPrecision, products_are_rounded
 from pointcloud_manifold.ops.runtime import dispatch
 
-_N_PROBES = 12
 #: From this many directions at each code, sharing passes among them is worth its overhead.
-_MANY_DIRECTIONS = 8
-#: Its attribute `decoder` is the one that this thread holds.
-_HELD = threading.local()
+MANY_DIRECTIONS = 8
+#: Serializes the use of forward mode, of which torch has one level for the whole process.
+_FORWARD_MODE_LOCK = threading.RLock()
+_HOOKED = "the decoder hooks its saved tensors"
 
 
+@dataclass(eq=False)
 class Decoder:
-    """Calls `function`, which maps codes ``(B, dim)`` to clouds ``(B, *shape)``.
+    """Calls and differentiates `function`, which maps codes ``(B, dim)`` to clouds ``(B, n, D)``.
 
-    Codes may have any dtype and device; clouds come back as the decoder makes them.
+    It runs in evaluation mode and without autocast, and is never changed. Codes may have any dtype
+    and device; clouds come back as the decoder makes them. No call waits for a device.
+
+    The fields from `tensors` on describe the decoder. Their defaults are safe, and
+    `probing.probed_decoder` measures them for a decoder that will be called many times.
     """
 
-    forward_mode = _shares_passes = False
+    function: jacobian.Function
+    dim: int
+    #: The shape ``(n, D)`` that the clouds must have, if it is known.
+    shape: tuple[int, ...] = ()
+    #: Whether this is a training step: the weights get gradients, and TF32 is left as it is set.
+    trainable: bool = False
+    #: What batch normalization uses in place of its running statistics.
+    statistics: Statistics | None = None
 
-    def __init__(self, function: Callable[[Tensor], Tensor], dim: int, shape: tuple[int, ...]):
-        if not callable(function):
-            raise ValueError(f"decoder must be a torch module or function, got {function!r}")
-        self.function, self.dim, self.shape = function, dim, shape
-        with torch.inference_mode(False), torch.enable_grad():
-            self._tensors = self._find_tensors()
-            self._check_is_a_function()
-            self._choose_mode()
-            self._shares_passes = dim >= _MANY_DIRECTIONS and self._can_share_passes()
+    #: For a plain function, its parameters, or a tensor of the dtype and device that it takes.
+    tensors: tuple[Tensor, ...] = ()
+    #: Whether it may call modules that `call_copy` cannot reach, as a plain function does.
+    calls_other_modules: bool = True
+    has_convolutions: bool = True
+    uses_checkpoints: bool = False
+    #: Whether it has no second backward pass, so that it must be differentiated in forward mode.
+    forward_mode: bool = False
+    #: Whether ``torch.vmap`` can take its second backward pass.
+    shares_passes: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise ValueError(f"decoder must be a torch module or function, got {self.function!r}")
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The module that the decoder is, or is a method of."""
+        owner = self.function
+        if not isinstance(owner, nn.Module):
+            owner = getattr(owner, "__self__", owner)
+        return owner if isinstance(owner, nn.Module) else None
 
     @property
     def eps(self) -> float:
         """The rounding error of the coarsest numbers that the decoder is known to compute with."""
-        return max(torch.finfo(dtype).eps for dtype in {x.dtype for x in self._tensors})
+        return max(torch.finfo(x.dtype).eps for x in self._weights() or [torch.empty(0).double()])
 
-    def held(self) -> contextlib.AbstractContextManager[None]:
-        """Keep the decoder frozen: for a run of calls, or a backward pass that runs it again."""
-        return contextlib.nullcontext() if getattr(_HELD, "decoder", None) is self else self._hold()
+    def _weights(self) -> list[Tensor]:
+        """Return the decoder's floating-point tensors; codes are converted to match the first."""
+        module = self.module
+        own = () if module is None else itertools.chain(module.parameters(), module.buffers())
+        return [x for x in own if x.is_floating_point()] or list(self.tensors)
 
-    @contextlib.contextmanager
-    def _hold(self) -> Iterator[None]:
-        outer = getattr(_HELD, "decoder", None)
-        with kept_frozen(self.function), dispatch.no_autocast():
-            try:
-                _HELD.decoder = self
-                yield
-            finally:
-                _HELD.decoder = outer
+    def convert(self, codes: Tensor) -> Tensor:
+        """Return the codes in the decoder's dtype and on its device.
 
-    def __call__(self, codes: Tensor) -> Tensor:
+        They are always copied, since a decoder may work in place.
+        """
+        return codes.to((self._weights() or [codes])[0], copy=True)
+
+    def __call__(self, codes: Tensor, higher_derivatives: bool = False) -> Tensor:
         """Return the clouds; they may hold NaN where the codes are outside the domain."""
-        with self.held(), TURN:
-            # The copy is for decoders that work in place; the twin, for those that squeeze.
-            rows = codes.expand(2, -1) if len(codes) == 1 else codes
-            clouds = self.function(rows.to(self._tensors[0], copy=True))
-        expected = (len(rows), *self.shape)
-        if not isinstance(clouds, Tensor) or clouds.shape != expected:
-            found = tuple(clouds.shape) if isinstance(clouds, Tensor) else type(clouds).__name__
-            hint = " (it looks transposed)" if found == (len(rows), *self.shape[::-1]) else ""
+        if len(codes) == 1 and not self.trainable:  # A decoder may squeeze a batch of one.
+            return self(codes.expand(2, -1), higher_derivatives)[:1]
+        if torch.compiler.is_compiling() or self.uses_checkpoints:
+            return self._decode(codes, higher_derivatives)
+        try:
+            with torch.autograd.graph.disable_saved_tensors_hooks(_HOOKED):
+                return self._decode(codes, higher_derivatives)
+        except RuntimeError as error:
+            if _HOOKED not in str(error):
+                raise
+        self.uses_checkpoints = True
+        return self._decode(codes, higher_derivatives)
+
+    def _decode(self, codes: Tensor, higher_derivatives: bool) -> Tensor:
+        rows, fixed = self.convert(codes), not self.trainable
+        # A mode slows every operation and turns off our networks' kernels, so each is used only
+        # where it is needed.
+        exact = fixed and (self.has_convolutions or products_are_rounded())
+        evaluating = higher_derivatives or self.calls_other_modules
+        unused = contextlib.nullcontext()
+        with (
+            dispatch.no_autocast(),
+            FullPrecision() if exact else unused,
+            FrozenParameters() if fixed and self.calls_other_modules else unused,
+            EvaluationMode(self.statistics) if evaluating else unused,
+            KeepActivations() if self.uses_checkpoints else unused,
+        ):
+            clouds = call_copy(self.function, rows, frozen=fixed)
+        self._check_output(rows, clouds)
+        return clouds
+
+    def _check_output(self, codes: Tensor, clouds: object) -> None:
+        found = tuple(clouds.shape) if isinstance(clouds, Tensor) else ()
+        if len(found) != 3 or found != (len(codes), *(self.shape or found[1:])):
+            expected = (len(codes), *self.shape) if self.shape else f"({len(codes)}, n_points, D)"
+            hint = " (it looks transposed)" if found == (len(codes), *self.shape[::-1]) else ""
             raise ValueError(
-                f"decoder must map codes of shape {tuple(rows.shape)} to clouds of shape "
-                f"{expected}, got {found}{hint}"
+                f"decoder must map codes of shape {tuple(codes.shape)} to clouds of shape "
+                f"{expected}, got {found or type(clouds).__name__}{hint if self.shape else ''}"
             )
-        if clouds.dtype not in (torch.float32, torch.float64):
-            raise ValueError(
-                f"decoder must return float32 or float64 clouds, got {clouds.dtype}, "
-                "which is too coarse to differentiate: use decoder.float()"
-            )
-        return clouds[:1] if len(codes) == 1 else clouds
 
     def push_forward(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """Return the clouds ``(B, n, D)`` and the images ``(B, m, n, D)`` of m latent vectors."""
-        wanted = dispatch.needs_gradient(codes, vectors)
         n_codes, m, _ = vectors.shape
-        if self._shares_passes and m >= _MANY_DIRECTIONS and not wanted:
-            return self._push_many(codes.detach(), vectors.detach().to(codes))
-        copies, directions = codes.repeat_interleave(m, 0), vectors.flatten(0, 1).to(codes)
-        with self._differentiating():
-            if self.forward_mode:
-                clouds, images = by_forward_mode(self, copies, directions)
-                if wanted and not codes.requires_grad:  # Then one plain backward pass will do.
-                    moved = self(copies + (directions - directions.detach()))
-                    clouds, images = clouds.detach(), images.detach() + (moved - moved.detach())
-            else:
-                clouds, images = by_two_backward_passes(self, copies, directions, wanted)
+        wanted = (
+            torch.is_grad_enabled() if self.trainable else dispatch.needs_gradient(codes, vectors)
+        )
+        vectors = vectors.to(codes)
+        if self.shares_passes and m >= MANY_DIRECTIONS and not wanted:
+            return self.push_many(codes.detach(), vectors.detach())
+        rows = codes if m == 1 else codes.repeat_interleave(m, 0)
+        if torch.compiler.is_compiling():
+            clouds, images = jacobian.by_transforms(self._smooth, rows, vectors.flatten(0, 1))
+        elif self.trainable:
+            clouds, images = self._push_in_training(rows, vectors.flatten(0, 1), wanted)
+        else:
+            clouds, images = self._push_fixed(rows, vectors.flatten(0, 1), wanted)
         if not wanted:
             clouds, images = clouds.detach(), images.detach()
-        return clouds[::m], images.unflatten(0, (n_codes, m))
+        return clouds if m == 1 else clouds[::m], images.unflatten(0, (n_codes, m))
 
-    def _push_many(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    def push_many(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """Do as `push_forward` does, without a graph, decoding each code only once."""
         if len(codes) > 1:
-            with self._differentiating():
-                return by_shared_passes(self, codes, vectors)
-        # A lone code is decoded twice in any case, so its twin takes half of the directions.
+            with _differentiating():
+                return jacobian.by_shared_passes(self._smooth, codes, vectors)
+        # A lone code is decoded twice in any case, so each copy takes half of the directions.
         m = vectors.shape[1]
         halves = nn.functional.pad(vectors, (0, 0, 0, m % 2)).reshape(2, -1, self.dim)
-        clouds, images = self._push_many(codes.repeat(2, 1), halves)
+        clouds, images = self.push_many(codes.repeat(2, 1), halves)
         return clouds[:1], images.flatten(0, 1)[None, :m]
 
-    @contextlib.contextmanager
-    def _differentiating(self) -> Iterator[None]:
-        # The fused attention kernels have no second derivative.
-        with self.held(), TURN, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
-            yield
+    def _smooth(self, codes: Tensor) -> Tensor:
+        return self(codes, higher_derivatives=True)
 
-    def _probe(self) -> Tensor:
-        values = torch.linspace(0.05, 0.3, _N_PROBES * self.dim, dtype=torch.float64, device="cpu")
-        return values.view(_N_PROBES, self.dim)
+    def _push_fixed(self, codes: Tensor, vectors: Tensor, wanted: bool) -> tuple[Tensor, Tensor]:
+        with _differentiating():
+            if not self.forward_mode:
+                return jacobian.by_two_backward_passes(self._smooth, codes, vectors, wanted)
+            with _FORWARD_MODE_LOCK:
+                clouds, images = jacobian.by_forward_mode(self._smooth, codes, vectors)
+            if not wanted or codes.requires_grad:
+                return clouds, images
+            # Only the vectors need a gradient, J' u, which one plain backward pass gives.
+            moved = self(codes + (vectors - vectors.detach()))
+            return clouds.detach(), images.detach() + (moved - moved.detach())
 
-    def _find_tensors(self) -> list[Tensor]:
-        """Return tensors of the decoder's precisions; the first is of the kind that it takes.
-
-        They are its own parameters if it has any, so that a later ``.to()`` is followed.
-        """
-        for dtype in (torch.float64, torch.float32):
-            called: dict[nn.Module, None] = {}
-            with (
-                self.held(),
-                TURN,
-                nn.modules.module.register_module_forward_pre_hook(
-                    lambda module, _, called=called: called.setdefault(module)
-                ),
-                contextlib.suppress(RuntimeError, IndexError, ValueError),  # It is reported later.
-            ):
-                worked = False
-                self.function(self._probe().to(dtype))
-                worked = True
-            modules = [self.function] if isinstance(self.function, nn.Module) else list(called)
-            tensors = itertools.chain(
-                *(x.parameters() for x in modules), *(x.buffers() for x in modules)
-            )
-            if found := [tensor for tensor in tensors if tensor.is_floating_point()]:
-                return found
-            if worked:
-                break
-        return [torch.empty(0, dtype=dtype, device="cpu")]
-
-    def _check_is_a_function(self) -> None:
-        codes = self._probe().requires_grad_()
-        try:
-            clouds, again = self(codes), self(codes[:-3])
-        except (RuntimeError, IndexError) as error:
-            raise ValueError(
-                f"decoder failed on codes of shape {tuple(codes.shape)}; "
-                f"is its latent dimension {self.dim}? It said: {error}"
-            ) from error
-        if not clouds.requires_grad:
-            raise ValueError("decoder must be differentiable, but its output has no gradient")
-        clouds, again = clouds.detach().nan_to_num()[:-3], again.detach().nan_to_num()
-        size = (clouds - clouds.mean((0, 1))).abs().max()
-        if (clouds - again).abs().max() > 2e-3 * size + 30 * self.eps * clouds.abs().max():
-            raise ValueError(
-                "decoder must give the same cloud for the same code, but it is random or depends "
-                "on the rest of the batch; if it has a training mode, call its .eval()"
-            )
-
-    def _choose_mode(self) -> None:
-        """Take products by two backward passes, as most layers allow, or else in forward mode."""
-        codes = self._probe()[:2]
-        for self.forward_mode in (False, True):
+    def _push_in_training(
+        self, codes: Tensor, vectors: Tensor, wanted: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Use forward mode if the decoder's layers allow it, and else two backward passes."""
+        # A function may call compiled code, which has only one derivative.
+        with _FORWARD_MODE_LOCK, torch.compiler.set_stance("force_eager"):
+            with contextlib.suppress(NotImplementedError), QuickForwardMode():
+                return jacobian.by_forward_mode(self._smooth, codes, vectors)
             try:
-                self.push_forward(codes, codes[:, None])
-            except (RuntimeError, NotImplementedError) as error:
-                failure = error
-            else:
-                return
-        raise ValueError(
-            f"decoder must have a second backward pass or a forward-mode derivative: {failure}"
-        ) from failure
+                with _differentiating():
+                    return jacobian.by_two_backward_passes(self._smooth, codes, vectors, wanted)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise ValueError(
+                    f"decoder must be twice differentiable: {error} (nor may it ignore its codes)"
+                ) from error
 
-    def _can_share_passes(self) -> bool:
-        """Tell whether ``torch.vmap`` takes all of the second backward pass without a warning."""
-        with self._differentiating(), warnings.catch_warnings(action="error"):
-            try:
-                by_shared_passes(self, self._probe()[:2], self._probe()[:4].view(2, 2, -1))
-            except (RuntimeError, NotImplementedError, Warning):
-                return False
-        return not self.forward_mode
+
+@contextlib.contextmanager
+def _differentiating() -> Iterator[None]:
+    with torch.enable_grad(), dispatch.no_autocast():
+        yield

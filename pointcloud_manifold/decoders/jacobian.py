@@ -1,79 +1,109 @@
-"""Ways to a function's values and its Jacobian-vector products."""
+"""Ways to compute a function's values together with its Jacobian-vector products."""
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
 
-from pointcloud_manifold.decoders.normalization import PlainNormalization
-
-Function = Callable[[Tensor], Tensor]
+type Function = Callable[[Tensor], Tensor]
 
 
 def by_two_backward_passes(
     function: Function, codes: Tensor, directions: Tensor, create_graph: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Differentiate the backward pass, which is linear in the gradient that it is given."""
-    values, pulled, slot = _pull_back(function, codes)
-    return values, torch.autograd.grad(pulled, slot, directions, create_graph=create_graph)[0]
+    """Differentiate the backward pass ``u -> J' u``, which is linear in u, to get ``J v``."""
+    values, pulled, cotangent = _pull_back(function, codes)
+    return values, torch.autograd.grad(pulled, cotangent, directions, create_graph=create_graph)[0]
 
 
 def by_shared_passes(
     function: Function, codes: Tensor, directions: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Do the same for `directions` ``(B, m, dim)``, without a graph; only one pass is repeated."""
-    values, pulled, slot = _pull_back(function, codes)
-    push = torch.vmap(lambda rows: torch.autograd.grad(pulled, slot, rows)[0], 1, 1)
+    values, pulled, cotangent = _pull_back(function, codes)
+    push = torch.vmap(lambda rows: torch.autograd.grad(pulled, cotangent, rows)[0], 1, 1)
     return values.detach(), push(directions)
 
 
-def _pull_back(function: Function, codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    with PlainNormalization():
-        values = function(codes.requires_grad_())
-    slot = torch.zeros_like(values, requires_grad=True)
-    with _watching_custom_functions(values, codes):
-        (pulled,) = torch.autograd.grad(values, codes, slot, create_graph=True)
-    return values, pulled, slot
+def by_transforms(function: Function, codes: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    """Take the two backward passes with ``torch.func``, which ``torch.compile`` can trace."""
+    with _RefuseUntraceable():
+        values, pull_back = torch.func.vjp(function, codes)[:2]
+    push = torch.func.vjp(pull_back, torch.zeros_like(values))[1]
+    return values, push((directions,))[0]
+
+
+class _RefuseUntraceable(TorchFunctionMode):
+    """Stop the compiler at the parts of a decoder that it would silently differentiate wrongly.
+
+    It takes the second derivative of an ``autograd.Function`` to be zero; such a function shows
+    itself by running with gradients off. Inside a checkpoint it ignores our other modes.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not torch.is_grad_enabled() or "checkpoint" in getattr(func, "__name__", ""):
+            raise NotImplementedError(
+                "under torch.compile(fullgraph=True), the decoder must use no custom "
+                "autograd.Function, no checkpoint and no block without gradients"
+            )
+        return func(*args, **(kwargs or {}))
 
 
 def by_forward_mode(function: Function, codes: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-    """Carry the directions along with the codes, in one pass."""
+    """Carry the directions along with the codes, in one pass.
+
+    Torch has one level of forward mode for the whole process, so callers must take turns.
+    """
     _load_forward_mode()
-    with forward_ad.dual_level(), PlainNormalization():
+    with forward_ad.dual_level():
         values, images = forward_ad.unpack_dual(function(forward_ad.make_dual(codes, directions)))
     if images is None:
         raise NotImplementedError("the output has no forward-mode derivative")
     return values, images
 
 
-@contextlib.contextmanager
-def _watching_custom_functions(values: Tensor, codes: Tensor) -> Iterator[None]:
-    """Refuse a custom backward pass that leaves no graph.
+def _pull_back(function: Function, codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the values, ``J' u`` with its graph, and the placeholder u."""
+    # A node of their own, on which no batch statistics depend.
+    codes = codes.clone().requires_grad_()
+    values = function(codes)
+    cotangent = torch.zeros_like(values, requires_grad=True)
+    hooks = _watch_custom_functions(values, codes)
+    (pulled,) = torch.autograd.grad(values, codes, cotangent, create_graph=True)
+    for hook in hooks:
+        hook.remove()
+    return values, pulled, cotangent
 
-    Beside a skip connection, autograd would leave its share out of the product without a word.
+
+def _watch_custom_functions(values: Tensor, codes: Tensor) -> list[Any]:
+    """Add hooks that raise if a custom backward pass between `values` and `codes` leaves no graph.
+
+    Beside a skip connection, autograd would silently leave its share out of the product.
     """
-    with contextlib.ExitStack() as hooks:
-        seen: set[Any] = {None, codes.grad_fn}
-        nodes: list[Any] = [values.grad_fn]
-        while nodes:
-            if (node := nodes.pop()) not in seen:
-                seen.add(node)
-                nodes.extend(source for source, _ in node.next_functions)
-                if isinstance(node, BackwardCFunction):
-                    check = functools.partial(_check_graph, type(node).__name__)
-                    hooks.enter_context(node.register_hook(check))  # type: ignore[attr-defined]
-        yield
+    seen: set[Any] = {None, codes.grad_fn}
+    nodes: list[Any] = [values.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            nodes.extend(source for source, _ in node.next_functions)
+    return [
+        node.register_hook(functools.partial(_check_graph, type(node).__name__))  # type: ignore[attr-defined]
+        for node in seen
+        if isinstance(node, BackwardCFunction)
+    ]
 
 
 def _check_graph(name: str, results: tuple[Tensor | None, ...], _: object) -> None:
     given = [x for x in results if x is not None]
-    # The results of once_differentiable have a graph, which is only an error.
+    # The results of once_differentiable do have a graph, but its only node raises an error.
     if given and not any(x.requires_grad and type(x.grad_fn).__name__ != "Error" for x in given):
         raise RuntimeError(f"{name} has no derivative of its own")
 

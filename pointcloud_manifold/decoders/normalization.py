@@ -1,7 +1,7 @@
 """Normalization layers from plain operations, whose derivatives of every order are right.
 
-torch's fused ones hold their mean and variance fixed from the third derivative on, without a
-word. The gradient of a Jacobian-vector product is such a derivative.
+From the third derivative on, torch's fused layers silently treat their mean and variance as
+constants. The gradient of a Jacobian-vector product is such a derivative.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,16 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
-
-
-class PlainNormalization(TorchFunctionMode):
-    """Within this context, and on this thread, normalization is made of plain operations."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return _PLAIN.get(func, func)(*args, **(kwargs or {}))
 
 
 def _rescale(
@@ -55,7 +45,7 @@ def _rms_norm(
     )
 
 
-def _channel_norm(
+def normalize_channels(
     input: Tensor,
     running_mean: Any = None,
     running_var: Any = None,
@@ -65,28 +55,21 @@ def _channel_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Normalize by the given statistics, or else by those of each instance's own channels.
+
+    This is instance or batch normalization in evaluation mode, with the arguments of the former.
+    """
     shape = (-1,) + (1,) * (input.ndim - 2)
     weight, bias = (None if x is None else x.view(shape) for x in (weight, bias))
-    if use_input_stats:
+    if running_mean is None:
         return _layer_norm(input, input.shape[2:], weight, bias, eps)
-    # This graph holds neither buffer, so a later training pass may update them.
+    # Autograd saves neither buffer here, so a later training pass may update them in place.
     return _rescale(input - running_mean.view(shape), running_var.view(shape), weight, bias, eps)
 
 
-def _batch_norm(
-    input: Tensor, running_mean: Any, running_var: Any, *, training: bool = False, **options: Any
-) -> Tensor:
-    if training:
-        raise ValueError(
-            "decoder must decode each code on its own, but it normalizes over the batch even in "
-            "evaluation mode: give its batch normalization running statistics"
-        )
-    return _channel_norm(input, running_mean, running_var, use_input_stats=False, **options)
-
-
-_PLAIN: dict[Any, Callable[..., Tensor]] = {
-    functional.batch_norm: _batch_norm,
-    functional.instance_norm: _channel_norm,
+#: Torch's functions, and what to call in their place.
+PLAIN_NORMALIZATIONS: dict[Any, Callable[..., Tensor]] = {
+    functional.instance_norm: normalize_channels,
     functional.layer_norm: _layer_norm,
     functional.rms_norm: _rms_norm,
     torch.layer_norm: _layer_norm,

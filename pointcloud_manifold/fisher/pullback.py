@@ -10,13 +10,19 @@ from torch import Tensor
 
 from pointcloud_manifold.decoders.decoder import Decoder
 from pointcloud_manifold.fisher.form import EuclideanForm, FisherForm, check_matrix_size
+from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.chunks import chunk_size
 
-#: Decoded points that are held at once, with the decoder's activations for them.
-_POINTS_AT_ONCE = 2**17
-#: Differences of decoded clouds serve for paths that move them this many roundings or more.
+#: A guess at how many numbers the decoder and the metric hold for each decoded point.
+_ENTRIES_PER_POINT = 32
+#: Differences of decoded clouds are accurate enough for a path that moves them by this many
+#: rounding errors.
 _MIN_MOVE = 4000
 #: Two quadratures agree if their values differ by less than this share.
 _SAME = 2e-4
+#: A path's length is estimated from its ends and from the point this far along it. Unlike the
+#: middle, that point is no centre of symmetry, at which a decoder might return to the same cloud.
+_INNER = 0.382
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Pullback:
     @property
     def batch_size(self) -> int:
         """The number of codes to decode at once."""
-        return max(8, _POINTS_AT_ONCE // self.decoder.shape[0])
+        return max(8, chunk_size(_ENTRIES_PER_POINT * self.decoder.shape[0]))
 
     def fixed(self, rtol: float = 1.0, strict: bool = False) -> "Pullback":
         """Return the metric on one quadrature for all directions, at least as tight as `rtol`."""
@@ -45,33 +51,20 @@ class Pullback:
 
     def gram(self, points: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the latent `vectors` ``(B, m, dim)``."""
-        if len(points) == 0:
-            return vectors @ vectors.mT
-        size, parts = max(1, self.batch_size // vectors.shape[1]), []
-        for codes, directions in zip(points.split(size), vectors.split(size), strict=True):
-            clouds, images = self._push_forward(codes, directions)
-            if not (finite := _finite(clouds) & _finite(images)).all():
-                raise ValueError(
-                    "decoder or its derivative is NaN or infinite at the code "
-                    f"{codes[~finite.to(codes.device)][0].tolist()}"
-                )
-            parts.append(self.form.gram(clouds, images))
-        return torch.cat(parts).to(points) * self.scale
+        return _require_finite(self._gram(points, vectors), points)
 
     def matrix(self, points: Tensor) -> Tensor:
         """Return ``G``, of shape ``(B, dim, dim)``."""
-        n_points, dim = points.shape
-        check_matrix_size(n_points, dim)
-        identity = torch.eye(dim, dtype=points.dtype, device=points.device)
-        return self.gram(points, identity.expand(n_points, dim, dim))
-
-    def held(self) -> AbstractContextManager[None]:
-        """Return the context in which the decoder stays frozen."""
-        return self.decoder.held()
+        return _require_finite(self.rough_matrix(points), points)
 
     def rough_matrix(self, points: Tensor) -> Tensor:
-        """Return ``G``."""
-        return self.matrix(points)
+        """Return ``G`` without waiting for the device. It is infinite outside the domain."""
+        check_matrix_size(*points.shape)
+        return self._gram(points, _axes(points))
+
+    def held(self) -> AbstractContextManager[None]:
+        """Return the context in which to differentiate `segments`."""
+        return dispatch.no_autocast()
 
     def match(self, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
         """Return the coordinates of both codes in their own order."""
@@ -99,7 +92,7 @@ class Pullback:
         if self.decoder.forward_mode:  # It has no second derivative; such paths hardly bend.
             middles = middles.detach()
         pushed = self.decoder.push_forward(middles.flatten(0, 1), steps.flatten(0, 1)[:, None])
-        return self._gram_where_defined(*pushed).view(len(paths), -1).to(paths) * self.scale
+        return self._gram_where_defined(*pushed).view(len(paths), -1).to(paths)
 
     def image_segments(self, paths: Tensor) -> Tensor:
         """Do the same for paths of flat clouds ``(B, T + 1, n D)``."""
@@ -107,7 +100,7 @@ class Pullback:
         middles = torch.add(paths[:, :-1], moves, alpha=0.5).flatten(0, 1)
         return self.image_gram(middles, moves.flatten(0, 1)[:, None]).view(len(paths), -1)
 
-    def survey(self, grid: Tensor) -> Tensor:
+    def grid_matrices(self, grid: Tensor) -> Tensor:
         """Return a rough ``G`` at the nodes of a regular `grid` ``(*sizes, dim)``, per grid step.
 
         It comes from differences between neighbours, so it also shows what lies between them.
@@ -116,27 +109,28 @@ class Pullback:
         nodes = torch.cat([self.decoder(x) for x in grid.reshape(-1, dim).split(self.batch_size)])
         steps = torch.gradient(nodes.unflatten(0, grid.shape[:-1]), dim=tuple(range(dim)))
         gram = self._gram_where_defined(nodes, torch.stack(steps, dim).flatten(0, dim - 1))
-        return gram.view(*grid.shape, dim).to(grid) * self.scale
+        return gram.view(*grid.shape, dim).to(grid)
+
+    survey = grid_matrices
 
     def linearize(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the flat clouds ``(B, n D)`` and their Jacobians ``(B, dim, n D)``, as decoded."""
-        identity = torch.eye(points.shape[1], dtype=points.dtype, device=points.device)
-        clouds, images = self._push_forward(points, identity.expand(len(points), -1, -1))
+        clouds, images = self._push_forward(points, _axes(points))
         return clouds.flatten(1).to(points.device), images.flatten(2).to(points.device)
 
     def image_gram(self, images: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products of `vectors` ``(B, m, n D)`` at flat clouds."""
         clouds, fields = (x.unflatten(-1, self.decoder.shape) for x in (images, vectors))
-        return self._gram_where_defined(clouds, fields) * self.scale
+        return self._gram_where_defined(clouds, fields)
 
     def suited_to(self, starts: Tensor, ends: Tensor) -> list[tuple[Tensor, "Pullback"]]:
         """Split pairs of codes into masks, each with the variant that can measure their paths."""
-        return self._split(torch.stack([starts, torch.lerp(starts, ends, 0.382), ends], 1), [0, 2])
+        return self._split(torch.stack([starts, torch.lerp(starts, ends, _INNER), ends], 1), [0, 2])
 
     def suited_to_shots(self, starts: Tensor, vectors: Tensor) -> list[tuple[Tensor, "Pullback"]]:
         """Do the same for the geodesics that leave `starts` with the velocities `vectors`."""
-        codes = torch.stack([starts + t * vectors for t in (0, 0.382, 1)], 1)
-        # A shot keeps one lattice: the coarse one, if that served for its start.
+        codes = torch.stack([starts + t * vectors for t in (0, _INNER, 1)], 1)
+        # A geodesic keeps one lattice throughout: the coarse one, if that is accurate at its start.
         fixed, strict = self.fixed(), self.fixed(strict=True)
         squares = (metric.gram(starts, vectors[:, None]).flatten() for metric in (fixed, self))
         served = torch.isclose(next(squares), next(squares), _SAME, 0)
@@ -147,20 +141,26 @@ class Pullback:
         ]
 
     def _split(self, codes: Tensor, given: list[int]) -> list[tuple[Tensor, "Pullback"]]:
+        """Split paths ``(B, 3, dim)`` into long and short ones. The `given` nodes must decode."""
         masks = []
         for part in codes.split(self.batch_size // 3):
             clouds = self.decoder(part.flatten(0, 1))
-            finite = _finite(clouds).view(-1, 3)[:, given].to(part.device)
-            if not finite.all():
-                code = part[:, given][~finite][0].tolist()
-                raise ValueError(f"decoder is NaN or infinite at the code {code}")
-            # Rounding strikes the codes, the shape within the decoder, and the clouds it returns.
             clouds, inner = clouds.unflatten(0, (-1, 3)), self.decoder.eps
+            _require_finite(clouds[:, given].flatten(0, 1), part[:, given].flatten(0, 1))
+            # Rounding affects the returned clouds, the centred shapes inside the decoder, and the
+            # codes.
             shapes = clouds - clouds[:, :1].mean(2, keepdim=True)
             short = _is_short(clouds, torch.finfo(clouds.dtype).eps) | _is_short(shapes, inner)
             masks.append(short.to(part.device) | _is_short(part, inner))
         short = torch.cat(masks)
         return [(~short, self), (short, dataclasses.replace(self, tangents=True))]
+
+    def _gram(self, points: Tensor, vectors: Tensor) -> Tensor:
+        if len(points) == 0:
+            return vectors @ vectors.mT
+        size = max(1, self.batch_size // vectors.shape[1])
+        pushed = map(self._push_forward, points.split(size), vectors.split(size))
+        return torch.cat([self._gram_where_defined(*part) for part in pushed]).to(points)
 
     def _push_forward(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         parts = [self.decoder.push_forward(codes, x) for x in vectors.split(self.batch_size, 1)]
@@ -168,15 +168,27 @@ class Pullback:
 
     def _gram_where_defined(self, clouds: Tensor, vectors: Tensor) -> Tensor:
         """Return Gram matrices that are infinite outside the decoder's domain."""
-        if math.isfinite(clouds.detach().sum() + vectors.detach().sum()):
-            return self.form.gram(clouds, vectors)
-        finite = _finite(clouds) & _finite(vectors)
-        gram = vectors.new_full((len(clouds), vectors.shape[1], vectors.shape[1]), math.inf)
-        return gram.index_put((finite,), self.form.gram(clouds[finite], vectors[finite]))
+        finite = (_finite(clouds) & _finite(vectors))[:, None, None]
+        gram = self.form.gram(clouds.where(finite, 0), vectors.where(finite[..., None], 0))
+        return (gram * self.scale).where(finite, math.inf)
+
+
+def _axes(points: Tensor) -> Tensor:
+    """Return the unit vectors ``(B, dim, dim)`` at each point."""
+    identity = torch.eye(points.shape[1], dtype=points.dtype, device=points.device)
+    return identity.expand(len(points), -1, -1)
 
 
 def _finite(batch: Tensor) -> Tensor:
     return batch.detach().flatten(1).sum(1).isfinite()
+
+
+def _require_finite(results: Tensor, codes: Tensor) -> Tensor:
+    """Return `results`, or name the first of the `codes` whose result is not finite."""
+    if not (finite := _finite(results)).all():
+        code = codes[~finite.to(codes.device)][0].tolist()
+        raise ValueError(f"decoder or its derivative is NaN or infinite at the code {code}")
+    return results
 
 
 def _is_short(paths: Tensor, eps: float) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from pointcloud_manifold._validation import check_choice, check_count
-from pointcloud_manifold.decoders.decoder import Decoder
+from pointcloud_manifold.decoders.probing import probed_decoder
 from pointcloud_manifold.fisher.form import EuclideanForm
 from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import Array, flatten
@@ -21,8 +21,8 @@ class LatentSpace(OpenSpace):
     """The codes of a decoder, as a geomstats manifold with :class:`PulledBackLatentMetric`.
 
     The decoder is called in its own dtype, on its own device and in evaluation mode. Its modes,
-    buffers and gradients are left as they were. It is not copied: if it is trained further, the
-    geometry follows.
+    buffers and gradients are never changed, so another thread may go on using it. If it is trained
+    further or moved, the geometry follows.
 
     Parameters
     ----------
@@ -59,7 +59,7 @@ class LatentSpace(OpenSpace):
         if not isinstance(space, PointCloudStatisticalManifold):
             raise ValueError(f"space must be a PointCloudStatisticalManifold, got {space!r}")
         self.cloud_space = space
-        self._decoder = Decoder(
+        self._decoder = probed_decoder(
             decoder, check_count(dim, "dim"), (space.n_points, space.ambient_dim)
         )
         super().__init__((int(dim),), equip)

@@ -13,17 +13,19 @@ from torch import Tensor, distributed
 class Ranks:
     """A rank's place in the joined batch, and rank 0's `seed`.
 
-    Without a process group, or unless `synchronize`, the batch stands alone.
+    Without a process group, or unless `synchronize`, the batch stands alone and `seed` is kept as
+    it is given, as an integer or an int64 tensor. Otherwise the host waits once, to read how large
+    the other ranks' batches are.
     """
 
-    def __init__(self, batch: Tensor, seed: int, synchronize: bool) -> None:
+    def __init__(self, batch: Tensor, seed: Any, synchronize: bool) -> None:
         self.shared = synchronize and distributed.is_available() and distributed.is_initialized()
         rank, sizes = 0, [len(batch)]
         if self.shared:
             rank = distributed.get_rank()
-            table = torch.zeros((2, distributed.get_world_size()), dtype=torch.int64)
+            table = batch.new_zeros((2, distributed.get_world_size()), dtype=torch.int64)
             table[0, rank], table[1, rank] = len(batch), seed
-            sizes, (seed, *_) = self.sum(table.to(batch.device)).tolist()
+            sizes, (seed, *_) = self.sum(table).tolist()
         self.seed, self.size, self.count, self._rank = seed, sum(sizes), len(sizes), rank
         self.rows = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
 

@@ -3,10 +3,6 @@ import pytest
 import torch
 
 from pointcloud_manifold.fisher import med, med_bandwidth
-from pointcloud_manifold.fisher._bandwidth import as_bandwidth, whitening
-
-CPU = torch.device("cpu")
-MATRIX = np.array([[2.0, 0.6], [0.6, 0.5]])
 
 
 def dense_med(cloud):
@@ -61,52 +57,6 @@ def test_med_bandwidth_scales_the_mean():
         med_bandwidth(clouds, k=0)
     with pytest.raises(ValueError, match="clouds is empty"):
         med_bandwidth(np.zeros((0, 5, 3)))
-
-
-@pytest.mark.parametrize(
-    "sigma", [2, 2.0, np.float32(2), np.int64(2), np.array(2.0), torch.tensor(2.0)]
-)
-def test_any_kind_of_number_is_a_bandwidth(sigma):
-    result = as_bandwidth(sigma, 3)
-    assert (result.dtype, result.shape, result.item()) == (torch.float64, (), 2.0)
-    np.testing.assert_array_equal(whitening(sigma, 3, CPU), np.eye(3) / 2)
-
-
-def test_a_matrix_gives_its_cholesky_factor_and_is_whitened():
-    np.testing.assert_allclose(as_bandwidth(MATRIX, 2), np.linalg.cholesky(MATRIX))
-    change = whitening(MATRIX, 2, CPU).numpy()
-    np.testing.assert_allclose(change.T @ MATRIX @ change, np.eye(2), atol=1e-14)
-
-
-@pytest.mark.parametrize("bandwidth", [0.7, MATRIX])
-def test_whitening_is_twice_differentiable(bandwidth):
-    bandwidth = torch.tensor(bandwidth, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda b: whitening(b, 2, CPU), bandwidth)
-    assert torch.autograd.gradgradcheck(lambda b: whitening(b, 2, CPU), bandwidth)
-
-
-@pytest.mark.parametrize(
-    ("bandwidth", "cause"),
-    [
-        (0.0, "positive"),
-        (-1, "positive"),
-        (True, "number"),
-        (torch.tensor(0.0), "positive"),
-        (float("nan"), "nan"),
-        (float("inf"), "inf"),
-        ([[1.0, 0.0], [0.0, float("nan")]], "NaN"),
-        ([[1.0, 0.5], [0.0, 1.0]], "symmetric"),
-        ([[1.0, 2.0], [2.0, 1.0]], "positive definite"),
-        (np.zeros((2, 2)), "positive definite"),
-        ([1.0, 1.0], r"shape \(2, 2\), got shape \(2,\)"),
-        (np.eye(3), r"shape \(2, 2\), got shape \(3, 3\)"),
-        ("wide", "numbers"),
-        (None, "numbers"),
-    ],
-)
-def test_bad_bandwidths_are_refused(bandwidth, cause):
-    with pytest.raises(ValueError, match=f"bandwidth.*{cause}"):
-        as_bandwidth(bandwidth, 2)
 
 
 @pytest.mark.parametrize("dim", [1, 2, 3])

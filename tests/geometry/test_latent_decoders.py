@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import pointcloud_manifold as pcm
@@ -109,6 +110,78 @@ def test_awkward_decoders_work(decoder, quirk):
     np.testing.assert_allclose(metric.dist(a, near), metric.norm(near - a, a), rtol=3e-3)
     np.testing.assert_array_equal(a, A.astype(np.float32))
     assert state(model) == before
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: lambda z: f(z)])
+def test_the_geometry_follows_a_change_of_dtype(decoder, wrap):
+    latent = pcm.LatentSpace(wrap(decoder), 2, SPACE)
+    expected = copy.deepcopy(decoder.double()).eval()(torch.tensor(A)[None])[0].detach()
+    np.testing.assert_allclose(latent.decode(A), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_function_is_called_on_the_device_of_its_tensors(dtype):
+    weights, seen = torch.ones(10, 2, dtype=dtype, device="meta"), []
+
+    def decoder(z):
+        seen.append((z.device, z.dtype))
+        clouds = weights * z[:, None]
+        if clouds.dtype != dtype:
+            raise RuntimeError("expected one dtype")
+        return clouds
+
+    # The meta device stands in for a GPU, up to the first check that reads a value.
+    with pytest.raises(RuntimeError, match="meta tensor"):
+        pcm.LatentSpace(decoder, 2, SPACE)
+    assert seen[-1] == (weights.device, dtype)
+
+
+def test_a_compiled_module_has_the_same_geometry(decoder):
+    spaces = [pcm.LatentSpace(f, 2, SPACE) for f in (decoder, torch.compile(decoder))]
+    np.testing.assert_array_equal(*(x.metric.metric_matrix(A) for x in spaces))
+
+
+class RoundedProducts(TorchDispatchMode):
+    """Cut the float32 inputs of convolutions and matrix products to 10 bits, as TF32 does."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        if name.startswith("convolution") or (allowed and name.endswith("mm")):
+            args = [self.cut(x) if getattr(x, "dtype", None) == torch.float32 else x for x in args]
+        return func(*args, **(kwargs or {}))
+
+    @staticmethod
+    def cut(x):
+        return (x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
+
+
+@pytest.fixture(params=["ieee", "tf32"])
+def products(request):
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = request.param
+    yield request.param
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: lambda z: f(z)])
+def test_tf32_changes_no_result(wrap, products):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        decoder = nn.Sequential(
+            *(nn.Linear(2, 40), nn.Tanh(), nn.Unflatten(1, (10, 4)), nn.Conv1d(10, 10, 1)),
+            *(nn.Tanh(), nn.ConvTranspose1d(10, 10, 2), nn.Conv1d(10, 10, 4)),
+        ).float()
+
+    def measure():
+        latent = pcm.LatentSpace(wrap(decoder), 2, SPACE)
+        return latent.decode(A), latent.metric.metric_matrix(A), latent.metric.dist(A, A + B / 20)
+
+    expected = measure()
+    with RoundedProducts():
+        for found, wanted in zip(measure(), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, atol=2e-5 * abs(wanted).max())
+    assert torch.backends.cuda.matmul.fp32_precision == products
 
 
 def tiled(z):

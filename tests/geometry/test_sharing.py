@@ -3,12 +3,12 @@
 import copy
 import itertools
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import pointcloud_manifold as pcm
 from tests.surfaces import network_in_training, state
@@ -57,19 +57,41 @@ def test_an_interruption_leaves_the_decoder_alone(network, call):
         np.testing.assert_array_equal(pool.submit(metric.norm, A, B).result(), metric.norm(A, B))
 
 
-def test_so_does_one_that_comes_while_the_decoder_is_put_back(network):
-    class Interrupting(nn.Identity):
-        def __setattr__(self, name, value):
-            if value is True and self.__dict__.pop("armed", False):
-                raise KeyboardInterrupt
-            super().__setattr__(name, value)
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: f.forward, lambda f: lambda z: f(z)])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda latent: latent.decode(A),
+        lambda latent: latent.metric.metric_matrix(A),
+        lambda latent: pcm.nn.IsometricRegularizer(0.2)(latent.decoder, torch.eye(2).float()),
+    ],
+    ids=["decode", "metric", "regularizer"],
+)
+def test_one_thread_trains_while_another_is_inside_the_decoder(network, wrap, use):
+    network[3].p = 0.0
+    latent, twin = pcm.LatentSpace(wrap(network), 2, SPACE), copy.deepcopy(network)
+    codes = torch.linspace(-1, 1, 8).view(4, 2).float()
+    trainer, inside, trained = threading.current_thread(), threading.Event(), threading.Event()
 
-    network.insert(1, Interrupting())
-    before, metric = state(network), pcm.LatentSpace(network, 2, SPACE).metric
-    network[1].armed = 1
-    with pytest.raises(KeyboardInterrupt):
-        metric.norm(A, B)
-    assert state(network) == before
+    def pause(*_):
+        if threading.current_thread() is not trainer:
+            inside.set()
+            assert trained.wait(60)
+
+    network[2].register_forward_hook(pause)
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(use, latent)
+        try:
+            assert inside.wait(60)
+            assert state(network) == state(twin)
+            for module in (network, twin):
+                module(codes).square().sum().backward()
+        finally:
+            trained.set()
+        future.result()
+    torch.testing.assert_close(network.state_dict(), twin.state_dict())
+    torch.testing.assert_close(*([x.grad for x in m.parameters()] for m in (network, twin)))
+    assert network[0].weight.grad.any()
 
 
 @pytest.mark.parametrize("twin", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

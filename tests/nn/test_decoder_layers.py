@@ -6,9 +6,10 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.decoders import training_decoder
-from pointcloud_manifold.decoders.decoder import Decoder
-from pointcloud_manifold.decoders.normalization import PlainNormalization
+from pointcloud_manifold.decoders.probing import probed_decoder
+from tests.surfaces import state
+
+SPACE = pcm.PointCloudStatisticalManifold(4, 2, bandwidth=1.0)
 
 
 class Apply(nn.Module):
@@ -75,9 +76,7 @@ def decoder_around(make_layer):
 
 
 @pytest.mark.parametrize("name", [*QUICK, *OTHERS])
-def test_the_regularizers_gradient_matches_differences(name, monkeypatch):
-    if name in QUICK:
-        monkeypatch.delattr(training_decoder, "by_two_backward_passes")
+def test_the_regularizers_gradient_matches_differences(name):
     decoder, codes = decoder_around({**QUICK, **OTHERS}[name])
     regularizer = pcm.nn.IsometricRegularizer(metric="euclidean")
     assert torch.autograd.gradcheck(lambda z: regularizer(decoder, z, 0), codes, fast_mode=True)
@@ -86,18 +85,40 @@ def test_the_regularizers_gradient_matches_differences(name, monkeypatch):
 @pytest.mark.parametrize("name", [*NORMS, "transformer"])
 def test_the_latent_metrics_gradient_matches_differences(name):
     network, codes = decoder_around({**NORMS, **OTHERS}[name])
-    decoder, directions = Decoder(network, 3, (4, 2)), torch.ones(3, 1, 3, dtype=torch.float64)
+    decoder, directions = (
+        probed_decoder(network, 3, (4, 2)),
+        torch.ones(3, 1, 3, dtype=torch.float64),
+    )
     assert torch.autograd.gradcheck(
         lambda z: decoder.push_forward(z, directions)[1], codes, fast_mode=True
     )
 
 
-@pytest.mark.parametrize("name", NORMS)
-def test_plain_normalization_is_torchs_own(name):
-    decoder, codes = decoder_around(NORMS[name])
-    with PlainNormalization():
-        found = decoder(codes)
-    torch.testing.assert_close(found, decoder(codes), rtol=1e-12, atol=1e-12)
+@pytest.mark.parametrize("name", QUICK)
+def test_common_layers_take_one_pass_of_the_decoder(name):
+    """Forward mode would otherwise give up, and the decoder be called again."""
+    (decoder, codes), calls = decoder_around(QUICK[name]), []
+    decoder.register_forward_pre_hook(lambda *_: calls.append(1))
+    pcm.nn.IsometricRegularizer(metric="euclidean")(decoder, codes)
+    assert len(calls) == 1
+
+
+RANDOM = {
+    "dropout": nn.Dropout,
+    "channel dropout": nn.Dropout1d,
+    "alpha dropout": nn.AlphaDropout,
+    "random relu": nn.RReLU,
+    "transformer": OTHERS["transformer"],
+}
+
+
+@pytest.mark.parametrize("name", [*NORMS, *RANDOM])
+def test_layers_within_a_function_act_as_in_evaluation_mode(name):
+    decoder, codes = decoder_around({**NORMS, **RANDOM}[name])
+    expected, before = decoder(codes).detach(), state(decoder.train())
+    found = pcm.LatentSpace(lambda z: decoder(z), 3, SPACE).decode(codes.detach())
+    torch.testing.assert_close(torch.as_tensor(found), expected, rtol=1e-12, atol=1e-12)
+    assert state(decoder) == before
 
 
 class OutsideTorch(torch.autograd.Function):
@@ -119,7 +140,7 @@ def test_a_skip_connection_does_not_hide_a_layer_with_one_derivative(layer):
     with pytest.raises(ValueError, match=r"twice differentiable: \w+Backward has no"):
         pcm.nn.IsometricRegularizer(metric="euclidean")(decoder, codes)
     with pytest.raises(ValueError, match="must have a second backward pass"):
-        Decoder(decoder, 3, (4, 2))
+        pcm.LatentSpace(decoder, 3, SPACE)
 
 
 def test_the_encoder_needs_only_one_derivative():

@@ -245,15 +245,58 @@ def test_decoders_of_any_make_give_the_same_gradients(form, variant):
     assert decoder[1].num_batches_tracked == 0
 
 
-def test_a_compiled_step_gives_the_same_gradients():
-    decoder, codes = network(2), some_codes(4, 2).requires_grad_()
-    regularizer = IsometricRegularizer(SIGMA)
+def check_compiled_steps(decoder, weights, form, fullgraph):
+    codes = some_codes(4, 5).requires_grad_()
+    first, second = (IsometricRegularizer(SIGMA, form=form, random_state=0) for _ in range(2))
+    torch.compiler.reset()
+    step = torch.compile(lambda z: first(decoder, z), fullgraph=fullgraph, backend="aot_eager")
+    for _ in range(2):  # Each step draws anew, and draws what an eager one does.
+        found, expected = step(codes), second(decoder, codes)
+        torch.testing.assert_close(first.distortion, expected.detach())
+        torch.testing.assert_close(*(gradients(x, codes, *weights) for x in (found, expected)))
 
-    def step(z):
-        return decoder(z).square().mean() + regularizer(decoder, z.sin(), 0)
 
-    found = gradients(torch.compile(step, backend="aot_eager")(codes), codes, *decoder.parameters())
-    torch.testing.assert_close(found, gradients(step(codes), codes, *decoder.parameters()))
+@pytest.mark.parametrize("form", FORMS)
+def test_a_step_compiles_to_one_graph(form):
+    decoder = network(5, nn.BatchNorm1d(16), nn.Dropout())
+    check_compiled_steps(decoder, list(decoder.parameters()), form, fullgraph=True)
+    assert decoder[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        lambda decoder: lambda z: decoder(z + Square.apply(z)),
+        lambda decoder: lambda z: checkpoint(decoder, z, use_reentrant=False),
+        torch.compiler.disable,
+    ],
+    ids=["custom", "checkpointed", "graph break"],
+)
+def test_a_decoder_that_cannot_be_traced_runs_eagerly_in_a_compiled_step(variant):
+    decoder = network(5, nn.BatchNorm1d(16), nn.Dropout())
+    check_compiled_steps(variant(decoder), list(decoder.parameters()), "probe", fullgraph=False)
+    assert decoder[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_no_value_is_read_on_other_devices(form):
+    """Tensors on the meta device have shapes but no values."""
+    decoder = network(5, nn.BatchNorm1d(16)).to("meta")
+    codes = some_codes(4, 5).to("meta").requires_grad_()
+    IsometricRegularizer(metric="euclidean", form=form)(decoder, codes).backward()
+    assert codes.grad.shape == codes.shape
+
+
+def test_a_recorded_step_draws_anew_when_it_is_replayed():
+    """Like a CUDA graph, this recording repeats the tensor operations and none of the Python."""
+    decoder, codes = network(6).requires_grad_(False), some_codes(8, 6)
+    first, second = (IsometricRegularizer(metric="euclidean", random_state=0) for _ in range(2))
+    step = torch.compile(lambda z: first(decoder, z), fullgraph=True, backend="aot_eager")
+    found = [step(codes).item()]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        found += [step(codes).item() for _ in range(2)]
+    assert found == pytest.approx([second(decoder, codes).item() for _ in range(3)])
+    assert len(set(found)) == 3
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -308,7 +351,7 @@ def test_bad_settings_are_named(options, message):
         (network(2, nn.BatchNorm1d(16, track_running_stats=False)), torch.eye(2), "on its own"),
         (lambda z: z[:, None] + torch.arange(len(z)).view(-1, 1, 1), torch.eye(2), "is random"),
         (None, torch.zeros(3, 2), "decoder must be a torch module"),
-        (network(), torch.zeros(128, 512), "64 x 512 directions"),
+        (network(), torch.zeros(128, 512), "64 codes x 512"),
     ],
 )
 def test_bad_calls_are_named(decoder, codes, message):

@@ -4,45 +4,57 @@ With running statistics held constant, the gradient asks for changes of the weig
 the next batch's statistics undo. Training then drifts without end, and the distortion grows.
 """
 
-import contextlib
-import functools
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from pointcloud_manifold.decoders.freezing import frozen
-from pointcloud_manifold.decoders.jacobian import Function
-from pointcloud_manifold.decoders.training_decoder import decode_once
+from pointcloud_manifold.decoders.decoder import Decoder
 from pointcloud_manifold.nn.networks.batch_norm import joined_moments, row_moments
 
 
-@contextlib.contextmanager
-def batch_statistics(decoder: Function, codes: Tensor, synchronize: bool) -> Iterator[None]:
-    """Stand the statistics of `codes`, with their graph, in for the running ones.
+class BatchStatistics:
+    """Gives each batch normalization that is being trained the statistics of `codes`.
 
-    Layers in evaluation mode keep theirs, and so do all layers if there are no gradients.
+    They carry gradient. They come from one more pass of the decoder, which is made only if it has
+    such a layer. Layers in evaluation mode keep their running statistics.
     """
-    with frozen(decoder, gradients=True) as modes:
-        norms = [x for x, training in modes.items() if training and isinstance(x, _BatchNorm)]
-    kept = {x: (x.running_mean, x.running_var) for x in norms if x.running_mean is not None}
-    try:
-        if kept and torch.is_grad_enabled():
-            with contextlib.ExitStack() as hooks:
-                measure = functools.partial(_measure, synchronize=synchronize)
-                for norm in kept:
-                    hooks.enter_context(norm.register_forward_pre_hook(measure))
-                decode_once(decoder, codes)
-        yield
-    finally:
-        for norm, statistics in kept.items():
-            norm.running_mean, norm.running_var = statistics
 
+    def __init__(self, decoder: Decoder, codes: Tensor, synchronize: bool) -> None:
+        self._function, self._codes, self._synchronize = decoder.function, codes, synchronize
+        # A module is called on a copy in evaluation mode, so its layers are known by their buffers.
+        layers = () if decoder.module is None else decoder.module.modules()
+        self._trained = [
+            x.running_mean for x in layers if x.training and hasattr(x, "running_mean")
+        ]
+        # The compiler drops a pass whose results are not used.
+        self._moments = self._measure() if torch.compiler.is_compiling() else None
 
-def _measure(norm: Any, inputs: tuple[Tensor, ...], synchronize: bool) -> None:
-    rows = inputs[0].transpose(0, 1).flatten(1)
-    mean, variance, count = joined_moments(*row_moments(rows), synchronize)
-    if count > 1:
-        norm.running_mean, norm.running_var = mean, variance
+    def __call__(
+        self, position: int, input: Tensor, mean: Tensor, variance: Tensor, training: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return the mean and variance to use, as `decoders.evaluation.Statistics` does."""
+        if not self._is_trained(mean, training):
+            return mean, variance
+        if self._moments is None:
+            self._moments = self._measure()
+        return self._moments[position]
+
+    def _is_trained(self, running_mean: Tensor, training: bool) -> bool:
+        return training or any(running_mean is x for x in self._trained)
+
+    def _measure(self) -> dict[int, tuple[Tensor, Tensor]]:
+        moments = {}
+
+        def record(
+            position: int, input: Tensor, mean: Tensor, variance: Tensor, training: bool
+        ) -> tuple[Tensor, Tensor]:
+            moments[position] = mean, variance
+            if self._is_trained(mean, training):
+                rows = input.transpose(0, 1).flatten(1)
+                mean, variance, count = joined_moments(*row_moments(rows), self._synchronize)
+                if count > 1:  # A lone sample has no variance.
+                    moments[position] = mean, variance
+            return moments[position]
+
+        dim = self._codes.shape[1]
+        Decoder(self._function, dim, trainable=True, statistics=record)(self._codes)
+        return moments

@@ -1,40 +1,44 @@
 """The isometric regularizer."""
 
+import math
 import numbers
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pointcloud_manifold._limits import check_length, check_size
 from pointcloud_manifold._validation import (
     RandomState,
-    as_generator,
-    as_tensor,
+    as_real,
     check_choice,
     check_count,
     check_flag,
     check_positive,
 )
+from pointcloud_manifold.decoders.decoder import Decoder
 from pointcloud_manifold.decoders.jacobian import Function
-from pointcloud_manifold.decoders.training_decoder import push_forward, unwrapped
 from pointcloud_manifold.fisher.form import EuclideanForm, FisherForm
-from pointcloud_manifold.nn.losses.batch_statistics import batch_statistics
+from pointcloud_manifold.nn.losses.batch_statistics import BatchStatistics
+from pointcloud_manifold.nn.losses.random_draws import (
+    KEY_STEP,
+    centred_uniform,
+    make_key,
+    random_integers,
+)
 from pointcloud_manifold.nn.ranks import Ranks
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.scaling import safe_unit
+from pointcloud_manifold.ops.runtime.inputs import as_input, as_input_cloud
 
 #: Up to this many latent dimensions, all of G costs little more than a probe and has no noise.
 _MAX_DIM_OF_FULL = 4
 #: Beyond them, the full form decodes at most this many directions, batch times latent size.
 _MAX_DIRECTIONS = 2**14
-#: Without a graph, the decoder's activations need only be held for so many.
+#: Without a graph, the decoder's activations are held for only this many directions at a time.
 _DIRECTIONS_AT_ONCE = 64
 #: Fewer samples would say little about the scale c.
 _MIN_SAMPLES = 8
 _MAX_SAMPLES = 2**20
-#: In a bandwidth of more than this many times the clouds, the metric's gradient would overflow.
-_MAX_BANDWIDTH = 1e15
 
 
 class IsometricRegularizer(nn.Module):
@@ -54,6 +58,9 @@ class IsometricRegularizer(nn.Module):
 
     The decoder runs in evaluation mode and without autocast, and is left as it was. Batch
     normalization that is being trained uses the statistics of the batch's codes.
+
+    On the CPU, NaN or infinity in the codes or the clouds raises a ValueError. On other devices
+    and under ``torch.compile`` the loss is NaN instead, so that no call waits for the device.
 
     Parameters
     ----------
@@ -104,6 +111,8 @@ class IsometricRegularizer(nn.Module):
     0.36 4.0
     """
 
+    _key: Tensor
+
     def __init__(
         self,
         bandwidth: float | None = None,
@@ -125,6 +134,7 @@ class IsometricRegularizer(nn.Module):
             bandwidth = bandwidth.item()
         unneeded = bandwidth is None and metric == "euclidean"
         self.bandwidth = None if unneeded else check_positive(bandwidth, "bandwidth")
+        check_length(self.bandwidth or 1.0, "bandwidth")
         if mixup is not None and not (isinstance(mixup, numbers.Real) and 0 <= mixup < np.inf):
             raise ValueError(f"mixup must be None or a finite number from 0 up, got {mixup!r}")
         if form == "relaxed" and not scale_free:
@@ -138,7 +148,7 @@ class IsometricRegularizer(nn.Module):
         self.synchronize = check_flag(synchronize, "synchronize")
         self.distortion: Tensor | None = None
         self._matrices: Tensor | None = None
-        self._generator = as_generator(random_state)
+        self.register_buffer("_key", torch.tensor(make_key(random_state)), persistent=False)
 
     def default_weight(self, latent_dim: int) -> float:
         r"""Return the weight to use beside :func:`~pointcloud_manifold.distances.chamfer`.
@@ -175,145 +185,165 @@ class IsometricRegularizer(nn.Module):
         codes : Tensor, shape (B, m)
             Those of the batch. Gradients reach the encoder through them.
         random_state : int or numpy.random.Generator, optional
-            Decides this call's draws, in place of the module's own stream.
+            Decides this call's draws, in place of the module's own stream. Leave it out inside a
+            CUDA graph, whose replays would all repeat those draws.
         """
-        return self._loss(unwrapped(decoder), codes, random_state)
+        if torch.compiler.is_compiling():
+            # The compiler cannot resume inside this block. If it fails to trace any part of the
+            # loss, it gives up the whole method, and all of the loss runs eagerly below.
+            try:
+                return self._checked_loss(decoder, codes, random_state)
+            finally:
+                pass
+        eager = torch.compiler.disable(self._checked_loss)
+        if not torch.is_inference_mode_enabled():
+            return eager(decoder, codes, random_state)
+        with torch.inference_mode(False), torch.no_grad():  # The metric needs derivatives.
+            return eager(decoder, as_real(codes, "codes").clone(), random_state)
 
     def extra_repr(self) -> str:
         """Return the settings."""
         names = ("bandwidth", "metric", "quadrature", "form", "scale_free", "mixup", "n_samples")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    @dispatch.uncompiled
-    def _loss(self, decoder: Function, codes: Tensor, random_state: RandomState) -> Tensor:
-        if torch.is_inference_mode_enabled():  # It has no derivatives of any kind.
-            with torch.inference_mode(False), torch.no_grad():
-                return self._loss(decoder, as_tensor(codes, "codes").clone(), random_state)
-        codes = as_tensor(codes, "codes")
+    def _checked_loss(self, decoder: Function, codes: Tensor, random_state: RandomState) -> Tensor:
+        codes = as_input(codes, "codes")
         if codes.ndim != 2 or codes.numel() == 0:
             raise ValueError(
                 f"codes must have shape (batch, latent_dim), not empty, got {tuple(codes.shape)}"
             )
-        dim = codes.shape[1]
-        source = self._generator if random_state is None else as_generator(random_state)
         together = self.synchronize and self.training and torch.is_grad_enabled()
-        ranks = Ranks(codes, int(source.integers(2**62)), together)
-        generator = np.random.default_rng(ranks.seed)
-        if self.mixup is None:
-            samples, count, rows = codes, ranks.size, ranks.rows
-        else:
-            count = max(self.n_samples or max(_MIN_SAMPLES, (ranks.size + 1) // 2), ranks.count)
-            rows = ranks.share(count)
-            samples = _mix(ranks.join(codes), count, self.mixup, generator)[rows]
-        full = self.form == "full" or (self.form != "probe" and dim <= _MAX_DIM_OF_FULL)
-
-        # Each form compares something that is linear in G with its value for the identity.
-        with dispatch.no_autocast(), batch_statistics(decoder, codes, together):
-            if full:
-                found = self._full(decoder, samples)
-                plain = torch.eye(dim).to(found).expand_as(found)
-                products, size = torch.stack([(found * plain).sum(), plain.sum()]), dim
-            else:
-                draws = generator.standard_normal((count, dim))[rows]
-                plain = torch.from_numpy(draws).to(codes)
-                found = self._probe(decoder, samples, plain)
-                plain = plain.to(found)
-                if self.form == "relaxed":
-                    products, size = torch.stack([(found * plain).sum(), (plain**2).sum()]), dim
-                else:
-                    plain = plain.square().sum(1)
-                    products, size = torch.stack([found.sum(), plain.sum()]), dim * (dim + 2)
-        scale = torch.div(*ranks.sum(products))
-        # A constant decoder has no scale. Its errors are zero, and so is its loss.
-        errors, unit = found - scale * plain, torch.where(scale == 0, 1, scale)
-        distortion = ranks.sum((errors / unit).square().sum()) / (count * size)
-        self.distortion = distortion.detach().to(codes.dtype)
-        self._matrices = found.detach() if full else None
-        loss = distortion if self.scale_free else ranks.sum(errors.square().sum()) / count
-        if not (loss := loss.to(codes.dtype)).isfinite():
+        key = self._next_key(codes.device) if random_state is None else make_key(random_state)
+        ranks = Ranks(codes, key, together)
+        wrapped = Decoder(decoder, codes.shape[1], trainable=True)
+        if torch.is_grad_enabled():
+            wrapped.statistics = BatchStatistics(wrapped, codes, together)
+        with dispatch.no_autocast():
+            loss = self._loss(wrapped, codes, ranks)
+        if _may_raise(loss) and not loss.isfinite():
             raise ValueError(
-                f"decoder must have a metric whose loss fits in {codes.dtype}, got eigenvalues of "
-                f"about {scale.item():.3g}: change the units of the clouds or of the codes"
+                f"decoder must have a metric whose loss fits in {codes.dtype}: change the units of "
+                "the clouds or of the codes"
             )
         return loss
 
-    def _full(self, decoder: Function, codes: Tensor) -> Tensor:
+    def _next_key(self, device: torch.device) -> Tensor:
+        """Advance the module's random stream on `device`, in place, so that a replay does too."""
+        if self._key.device != device:
+            self._key = dispatch.from_host(self._key, device)
+        return self._key.add_(KEY_STEP)
+
+    def _loss(self, decoder: Decoder, codes: Tensor, ranks: Ranks) -> Tensor:
+        dim = decoder.dim
+        full = self.form == "full" or (self.form != "probe" and dim <= _MAX_DIM_OF_FULL)
+        count, samples, probes = self._draw(codes, ranks, 0 if full else dim)
+        # Each form compares something that is linear in G with its value for the identity.
+        if full:
+            found, size = self._matrices_at(decoder, samples), dim
+            plain = torch.eye(dim, dtype=found.dtype, device=found.device)
+            sums = torch.stack([found.diagonal(0, 1, 2).sum(), plain.sum() * len(found)])
+        elif self.form == "relaxed":
+            found, size = self._products(decoder, samples, probes), dim
+            plain = probes.to(found)
+            sums = (torch.stack([found, plain]) * plain).sum((1, 2))
+        else:
+            found, size = self._squared_norms(decoder, samples, probes), dim * (dim + 2)
+            plain = probes.square().sum(1).to(found)
+            sums = torch.stack([found, plain]).sum(1)
+        scale = torch.div(*ranks.sum(sums).unbind())
+        squares = ranks.sum((found - scale * plain).square().sum()) / count
+        # A constant decoder has no scale. Its errors are zero, and so is its loss.
+        distortion = (squares / (size * (scale + (scale == 0)).square())).to(codes.dtype)
+        self.distortion, self._matrices = distortion.detach(), found.detach() if full else None
+        return distortion if self.scale_free else squares.to(codes.dtype)
+
+    def _draw(self, codes: Tensor, ranks: Ranks, probe_dim: int) -> tuple[int, Tensor, Tensor]:
+        """Return the number of samples on all ranks, and this rank's samples z and probes v."""
+        if self.mixup is None:
+            count, rows, n_rounds = ranks.size, ranks.rows, 0
+        else:
+            count = max(self.n_samples or max(_MIN_SAMPLES, (ranks.size + 1) // 2), ranks.count)
+            rows, n_rounds = ranks.share(count), -(-2 * count // ranks.size)
+        sizes = [n_rounds * ranks.size, count * (1 + probe_dim)]
+        shuffling, others = random_integers(ranks.seed, sum(sizes), codes.device).split(sizes)
+        uniform = centred_uniform(others.view(count, -1)[rows], codes.dtype)
+        probes = uniform[:, 1:].erfinv() * math.sqrt(2)
+        if self.mixup is None:
+            return count, codes, probes
+        # Each round shuffles all codes, so that each takes part in equally many pairs.
+        order = shuffling.view(n_rounds, -1).argsort(1).flatten()
+        pairs = ranks.join(codes).index_select(0, order[2 * rows.start : 2 * rows.stop])
+        starts, ends = pairs.unflatten(0, (-1, 2)).unbind(1)
+        return count, starts.lerp(ends, 0.5 + (0.5 + self.mixup) * uniform[:, :1]), probes
+
+    def _matrices_at(self, decoder: Decoder, codes: Tensor) -> Tensor:
         """Return G, of shape ``(B, m, m)``."""
         n_codes, dim = codes.shape
-        if dim > _MAX_DIM_OF_FULL and n_codes * dim > _MAX_DIRECTIONS:
-            raise ValueError(
-                f"form='full' would decode {n_codes} x {dim} directions, expected at most "
-                f"{_MAX_DIRECTIONS:,}: use form='probe' or 'relaxed'"
-            )
-        rows, axes = codes.repeat_interleave(dim, 0), torch.eye(dim).to(codes).repeat(n_codes, 1)
-        size = len(rows) if torch.is_grad_enabled() else _DIRECTIONS_AT_ONCE
-        parts = zip(rows.split(size), axes.split(size), strict=True)
-        pushed = [self._push(decoder, *part) for part in parts]
-        clouds, images = map(torch.cat, zip(*pushed, strict=True))
-        if dim > 1 and _differ(clouds[0].detach(), clouds[1].detach()):
-            raise ValueError(
-                "decoder must give the same cloud for the same code if G is to be formed, but it "
-                "is random even in evaluation mode: use form='probe'"
-            )
-        images, unit = _in_own_units(images)
-        return self._form(clouds).gram(clouds[::dim], images.unflatten(0, (-1, dim))) * unit**2
+        if dim > _MAX_DIM_OF_FULL:
+            what = f"directions to decode for form='full' ({n_codes} codes x {dim})"
+            check_size(n_codes * dim, what, _MAX_DIRECTIONS, "use form='probe' or 'relaxed'")
+        rows = codes.repeat_interleave(dim, 0)
+        axes = torch.eye(dim, dtype=codes.dtype, device=codes.device).repeat(n_codes, 1)
+        clouds, images, unit = self._push(decoder, rows, axes)
+        if dim > 1:
+            unit = _nan_if_random(unit, clouds[0].detach(), clouds[1].detach())
+        images = images.view(n_codes, dim, *clouds.shape[1:])
+        return self._form(clouds).gram(clouds[::dim], images) * unit.square()
 
-    def _probe(self, decoder: Function, codes: Tensor, probes: Tensor) -> Tensor:
-        """Return ``G v`` for the relaxed distortion, and else ``v' G v``."""
-        if self.form != "relaxed":
-            clouds, images = self._push(decoder, codes, probes)
-            images, unit = _in_own_units(images)
-            return self._form(clouds).gram(clouds, images[:, None]).flatten() * unit**2
+    def _squared_norms(self, decoder: Decoder, codes: Tensor, probes: Tensor) -> Tensor:
+        """Return ``v' G v``, of shape ``(B,)``."""
+        clouds, images, unit = self._push(decoder, codes, probes)
+        return self._form(clouds).gram(clouds, images).flatten() * unit.square()
+
+    def _products(self, decoder: Decoder, codes: Tensor, probes: Tensor) -> Tensor:
+        """Return ``G v``, of shape ``(B, m)``, as the pull-back of ``H J v``."""
         wanted = torch.is_grad_enabled()
         with torch.enable_grad():
-            codes = codes.clone().requires_grad_()
-            clouds, images = self._push(decoder, codes, probes)
-        images, unit = _in_own_units(images)
-        forces = self._form(clouds).apply(clouds, images[:, None])[:, 0] / unit.to(images)
-        return torch.autograd.grad(clouds, codes, forces, create_graph=wanted)[0] * unit**2
+            if not torch.compiler.is_compiling():
+                codes = codes.clone().requires_grad_()
+            clouds, images, unit = self._push(decoder, codes, probes)
+        forces = self._form(clouds).apply(clouds, images)[:, 0] / unit.to(images)
+        if torch.compiler.is_compiling():  # It cannot trace autograd.grad.
+            (pulled,) = torch.func.vjp(decoder, codes)[1](forces)
+        else:
+            (pulled,) = torch.autograd.grad(clouds, codes, forces, create_graph=wanted)
+        return pulled * unit.square()
 
-    @property
-    def _length(self) -> float:
-        """The unit in which clouds are measured. The Fisher metric does not depend on it."""
-        return 1.0 if self.metric == "euclidean" else safe_unit(self.bandwidth or 0)
+    def _push(self, decoder: Decoder, codes: Tensor, vectors: Tensor) -> tuple[Tensor, ...]:
+        """Return the clouds, the images ``(B, 1, n, D)`` of `vectors` over a unit, and that unit.
 
-    def _push(self, decoder: Function, codes: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-        clouds, images = push_forward(decoder, codes, directions)
-        if (length := self._length) == 1:
-            return clouds, images
-        size = max(float(x.detach().abs().max()) for x in (clouds, images))
-        if 0 < size * _MAX_BANDWIDTH < length:
-            raise ValueError(
-                f"bandwidth is too large for the decoded clouds, of size {size:.3g}: expected at "
-                f"most {_MAX_BANDWIDTH:g} times that, got {self.bandwidth:.3g}"
-            )
-        return clouds / length, images / length
+        The loss is of the fourth degree in the images, so a nearly constant decoder would underflow
+        it. They are scaled to about one bandwidth, and the unit ``(1,)`` has the widest float.
+        """
+        if torch.is_grad_enabled():
+            clouds, images = decoder.push_forward(codes, vectors[:, None])
+        else:
+            parts = (x.split(_DIRECTIONS_AT_ONCE) for x in (codes, vectors[:, None]))
+            clouds, images = map(torch.cat, zip(*map(decoder.push_forward, *parts), strict=True))
+        clouds = as_input_cloud(clouds, "the decoder's output")
+        images = as_input(images, "the decoder's derivative")
+        length = self.bandwidth if self.metric == "fisher" and self.bandwidth else 1.0
+        unit = (images.detach().abs().amax() / length).clamp_min(2.0**-63)
+        return clouds, images / unit, unit.to(dispatch.widest_float(unit.device))[None]
 
-    def _form(self, clouds: Tensor) -> Any:
-        if self.bandwidth is None or self.metric == "euclidean":
+    def _form(self, clouds: Tensor) -> FisherForm | EuclideanForm:
+        if self.metric == "euclidean":
             return EuclideanForm()
         _, n_points, dim = clouds.shape
-        return FisherForm(n_points, dim, self.bandwidth / self._length, self.quadrature)
+        return FisherForm(n_points, dim, self.bandwidth, self.quadrature, device=clouds.device)
 
 
-def _mix(codes: Tensor, count: int, reach: float, generator: np.random.Generator) -> Tensor:
-    """Return `count` points on lines through two codes, with each code in equally many pairs."""
-    orders = [generator.permutation(len(codes)) for _ in range(-(-2 * count // len(codes)))]
-    pairs = torch.from_numpy(np.concatenate(orders)[: 2 * count]).to(codes.device)
-    starts, ends = codes[pairs[::2]], codes[pairs[1::2]]
-    shares = torch.from_numpy(generator.uniform(-reach, 1 + reach, (count, 1))).to(codes)
-    return starts + shares * (ends - starts)
+def _may_raise(tensor: Tensor) -> bool:
+    """Whether the values of `tensor` can be read without waiting for a device."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
-def _differ(first: Tensor, second: Tensor) -> bool:
-    """Whether two clouds differ by more than even half precision would explain."""
-    return bool((first - second).abs().max() > 0.02 * first.abs().max())
-
-
-def _in_own_units(images: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `images` at unit size, and their size in the widest float, shaped to promote.
-
-    The loss is of the fourth degree in them, which a nearly constant decoder would underflow.
-    """
-    unit = images.detach().abs().amax().clamp_min(torch.finfo(torch.float32).tiny ** 0.5)
-    return images / unit, unit.to(dispatch.widest_float(images.device))[None]
+def _nan_if_random(value: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Return `value` if two clouds of one code are equal, up to what half precision explains."""
+    differ = (first - second).abs().amax() > 0.02 * first.abs().amax()
+    if _may_raise(differ) and differ:
+        raise ValueError(
+            "decoder must give the same cloud for the same code if G is to be formed, but it "
+            "is random even in evaluation mode: use form='probe'"
+        )
+    return value.masked_fill(differ, math.nan)

@@ -1,0 +1,200 @@
+"""Run a user's decoder in evaluation mode without changing it, even for a moment.
+
+Another thread may be training the same modules, so their flags cannot be switched and put back.
+A module is therefore called through `call_copy`. The modules that a plain function calls
+cannot be reached, so `EvaluationMode` changes the torch functions that they call instead. A torch
+function mode affects only the thread that entered it.
+"""
+
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from pointcloud_manifold.decoders.normalization import PLAIN_NORMALIZATIONS, normalize_channels
+
+#: Chooses a batch normalization's mean and variance. It gets the call's position in the decoder,
+#: the input, the running mean and variance, and whether the layer asked for batch statistics.
+type Statistics = Callable[[int, Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor]]
+
+#: The compiler of older versions cannot trace the copy. There `EvaluationMode` has to do alone.
+_COPY_IS_TRACEABLE = torch.__version__ >= "2.16"
+
+
+def call_copy(function: Callable[[Tensor], Any], codes: Tensor, frozen: bool) -> Any:
+    """Call a module, or its method, on a private copy in evaluation mode.
+
+    The copy shares all tensors with the original. It is made anew for each call, and so follows a
+    module that is trained further or moved. If `frozen`, a module's parameters get no gradient.
+    Any other function is called as it is.
+    """
+    if not _COPY_IS_TRACEABLE and torch.compiler.is_compiling():
+        return function(codes)
+    copy = _evaluation_copy(function, {})
+    if not (frozen and isinstance(copy, nn.Module)):
+        return copy(codes)
+    # functional_call swaps the parameters of the module that it is given, so it gets the copy.
+    weights = {name: x.detach() for name, x in copy.named_parameters(remove_duplicate=False)}
+    return torch.func.functional_call(copy, weights, (codes,), tie_weights=False)
+
+
+def _evaluation_copy(value: Any, copies: dict[nn.Module, nn.Module]) -> Any:
+    """Return `value` with a copy in place of each module; `copies` holds those made so far."""
+    if type(value) in (dict, OrderedDict):  # A module keeps its layers, tensors and hooks in these.
+        return {key: _evaluation_copy(x, copies) for key, x in value.items()} if value else {}
+    if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
+        return value.__func__.__get__(_evaluation_copy(value.__self__, copies))
+    if not isinstance(value, nn.Module):
+        return value
+    # Each call of DDP's wrapper starts a round of messages, and a compiled graph has only one
+    # derivative. Both wrap a single module.
+    if type(value).__name__ in ("DistributedDataParallel", "OptimizedModule"):
+        return _evaluation_copy(next(value.children()), copies)
+    if value not in copies:
+        # copy.copy would refuse parametrized modules. This state leaves out `Module.compile`.
+        copies[value] = copy = object.__new__(type(value))
+        state = _evaluation_copy(nn.Module.__getstate__(value), copies)
+        copy.__dict__.update(state, training=False)
+    return copies[value]
+
+
+class EvaluationMode(TorchFunctionMode):
+    """Make torch's layers act as in evaluation mode, with derivatives of every order.
+
+    Dropout is off, and batch normalization updates nothing. It uses its running statistics, or
+    those that `statistics` chooses. Normalization and attention avoid torch's fused kernels.
+    """
+
+    def __init__(self, statistics: Statistics | None = None) -> None:
+        super().__init__()
+        self._statistics, self._position = statistics, 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is functional.batch_norm:
+            return self._batch_norm(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") == "unflatten":
+            func = torch.unflatten  # The compiler of torch 2.11 cannot trace the method in a mode.
+        return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if running_mean is None or running_var is None:
+            raise ValueError(
+                "decoder must decode each code on its own, but it normalizes over the batch even "
+                "in evaluation mode: give its batch normalization running statistics"
+            )
+        moments = running_mean, running_var
+        if self._statistics is not None:
+            moments = self._statistics(self._position, input, *moments, training)
+        self._position += 1
+        return normalize_channels(input, *moments, weight, bias, eps=eps)
+
+
+def _no_dropout(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return input
+
+
+def _rrelu(input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, *_: Any, **__: Any) -> Tensor:
+    return functional.leaky_relu(input, (lower + upper) / 2)
+
+
+def _add_unless_counting(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Add in place, except to an integer scalar: batch normalization counts its batches in one."""
+    is_counter = tensor.ndim == 0 and tensor.dtype == torch.int64
+    return tensor if is_counter else tensor.add_(*args, **kwargs)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    # The fused kernels have no second derivative. They take no more than four axes, so adding
+    # some selects the plain formula, and needs no switch of the whole process.
+    inputs = query[None, None], key[None, None], value[None, None]
+    return functional.scaled_dot_product_attention(*inputs, attn_mask, 0.0, *args, **kwargs)[0, 0]
+
+
+def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    # Asking for the attention weights selects the plain formula.
+    options = {**kwargs, "training": False, "need_weights": True}
+    return functional.multi_head_attention_forward(*args, **options)
+
+
+def _refuse_synchronized_norm(*args: Any, **kwargs: Any) -> None:
+    raise ValueError(
+        "decoder must be a module if it holds a SyncBatchNorm in training mode, got a function"
+    )
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    **PLAIN_NORMALIZATIONS,
+    functional.dropout: _no_dropout,
+    functional.dropout1d: _no_dropout,
+    functional.dropout2d: _no_dropout,
+    functional.dropout3d: _no_dropout,
+    functional.alpha_dropout: _no_dropout,
+    functional.feature_alpha_dropout: _no_dropout,
+    functional.rrelu: _rrelu,
+    functional.scaled_dot_product_attention: _attention,
+    functional.multi_head_attention_forward: _multi_head_attention,
+    Tensor.add_: _add_unless_counting,
+    torch.batch_norm_stats: _refuse_synchronized_norm,
+}
+
+
+class KeepActivations(TorchFunctionMode):
+    """Save activations despite a checkpoint, which would recompute them outside of our modes."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            return func(*args, **(kwargs or {}))
+
+
+def map_arguments(
+    convert: Callable[[Tensor], Tensor], args: Any, kwargs: dict[str, Any] | None
+) -> tuple[list[Any], dict[str, Any]]:
+    """Return a torch function's arguments with `convert` applied to each tensor, in lists too."""
+
+    def visit(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(visit, value))
+        return convert(value) if isinstance(value, Tensor) else value
+
+    return visit(args), {name: visit(x) for name, x in (kwargs or {}).items()}
+
+
+class FrozenParameters(TorchFunctionMode):
+    """Detach every parameter that a torch function is given, so that it gets no gradient."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = map_arguments(_detach_parameter, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _detach_parameter(tensor: Tensor) -> Tensor:
+    return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor

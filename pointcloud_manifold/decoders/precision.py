@@ -1,0 +1,89 @@
+"""Keep TF32 out of a decoder's products, without touching torch's process-wide settings.
+
+On GPUs torch rounds the inputs of float32 convolutions to 10 bits by default, and those of matrix
+products if the user allows it. Paths are measured by differences between nearby clouds, which that
+rounding ruins. Float64 products are never rounded, and nor are their backward passes.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from pointcloud_manifold.decoders.evaluation import map_arguments
+from pointcloud_manifold.ops.runtime import dispatch
+
+# fmt: off
+CONVOLUTIONS = frozenset({
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "convolution",
+})
+_PRODUCTS = frozenset({
+    "addbmm", "addmm", "baddbmm", "bilinear", "bmm", "cdist", "einsum", "inner", "linalg_matmul",
+    "linalg_multi_dot", "linear", "matmul", "mm", "multi_head_attention_forward",
+    "scaled_dot_product_attention", "tensordot", "__matmul__", "__rmatmul__",
+})
+# fmt: on
+
+
+def products_are_rounded() -> bool:
+    """Whether the user lets torch take float32 matrix products in TF32 or bfloat16."""
+    backends: Any = torch.backends
+    settings = {backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision}
+    return not settings <= {"ieee", "none"}
+
+
+def _convolutions_are_rounded(input: Tensor) -> bool:
+    backends: Any = torch.backends
+    if not input.is_cpu:
+        return backends.cudnn.conv.fp32_precision == "tf32"
+    # Here a trial makes nobody wait, and it holds whichever library does the work.
+    values = input.new_full((2, 1, 16), 1 + 2**-20)
+    return not functional.conv1d(values, input.new_ones((1, 1, 1))).equal(values)
+
+
+class FullPrecision(TorchFunctionMode):
+    """Take in float64 those float32 products and convolutions that torch would round."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in CONVOLUTIONS and args and _convolutions_are_rounded(args[0]):
+            if name != "conv1d" or kwargs or not _is_pointwise(*args):
+                return _in_float64(func, args, kwargs)
+            # Most decoders use this kind. As a product it avoids float64, which many GPUs lack
+            # the units for.
+            func, name = _pointwise_convolution, "linear"
+        if name in _PRODUCTS and products_are_rounded():
+            return _in_float64(func, args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+def _is_pointwise(input: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Any) -> bool:
+    """Whether `conv1d` has a kernel of size 1, and the default stride, padding and groups."""
+    return weight.shape[2] == 1 and options in ((), ((1,), (0,), (1,), 1))
+
+
+def _pointwise_convolution(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Any
+) -> Tensor:
+    product = weight[:, :, 0].expand(*input.shape[:-2], -1, -1) @ input
+    return product if bias is None else product + bias[:, None]
+
+
+def _in_float64(func: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
+    """Call `func` on float64 copies of its float32 arguments, and return float32 results."""
+    widened = []
+
+    def widen(tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float32:
+            return tensor
+        widened.append(tensor)
+        return tensor.to(dispatch.widest_float(tensor.device))
+
+    args, kwargs = map_arguments(widen, args, kwargs)
+    result = func(*args, **kwargs)
+    return map_arguments(Tensor.float, result, None)[0] if widened else result

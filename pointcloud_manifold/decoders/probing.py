@@ -1,0 +1,121 @@
+"""Try a decoder on a few codes, to learn how to call it and to refuse one that has no geometry."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from pointcloud_manifold.decoders.decoder import MANY_DIRECTIONS, Decoder
+from pointcloud_manifold.decoders.evaluation import EvaluationMode, call_copy, map_arguments
+from pointcloud_manifold.decoders.jacobian import Function
+from pointcloud_manifold.decoders.precision import CONVOLUTIONS
+from pointcloud_manifold.ops.runtime import dispatch
+
+_N_CODES = 12
+
+
+def probed_decoder(function: Function, dim: int, shape: tuple[int, ...]) -> Decoder:
+    """Return `function` as a fixed map from codes ``(B, dim)`` to clouds ``(B, *shape)``."""
+    decoder = Decoder(function, dim, shape)
+    with torch.inference_mode(False), torch.enable_grad(), dispatch.no_autocast():
+        codes = torch.linspace(0.05, 0.3, _N_CODES * dim, dtype=torch.float64, device="cpu")
+        codes = codes.view(_N_CODES, dim)
+        _record_a_call(decoder, codes)
+        _check_is_a_function(decoder, codes.clone().requires_grad_())
+        _choose_derivative(decoder, codes[:2])
+        if dim >= MANY_DIRECTIONS and not decoder.forward_mode:
+            # Where vmap has no rule for an operation, it warns and takes a slow loop.
+            with (
+                contextlib.suppress(RuntimeError, Warning),
+                warnings.catch_warnings(action="error"),
+            ):
+                decoder.push_many(codes[:2], codes[:4].view(2, 2, dim))
+                decoder.shares_passes = True
+    return decoder
+
+
+class _Recorder(TorchFunctionMode):
+    """Note which torch functions are called, and the parameters and devices that they meet."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+        self.parameters: dict[Tensor, None] = {}
+        self.device = torch.device("cpu")
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.names.add(getattr(func, "__name__", ""))
+        map_arguments(self._note, args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+    def _note(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+            self.parameters[tensor] = None
+        if not tensor.is_cpu:
+            self.device = tensor.device
+        return tensor
+
+
+def _record_a_call(decoder: Decoder, codes: Tensor) -> None:
+    """Find the dtype and the device that the decoder takes, and what it is made of.
+
+    A plain function shows its tensors only by using them. It gets float64 codes on the CPU first.
+    If that fails, it gets them like the parameters, or on the device, that the failed call showed.
+    """
+    recorder = _Recorder()
+    for dtype in (torch.float64, torch.float64, torch.float32):
+        example = torch.empty(0, dtype=dtype, device=recorder.device)
+        decoder.tensors = tuple(recorder.parameters) or (example,)
+        rows = decoder.convert(codes)
+        # `_check_is_a_function` reports a failure that lasts.
+        with contextlib.suppress(RuntimeError, IndexError, ValueError), EvaluationMode(), recorder:
+            call_copy(decoder.function, rows, frozen=True)
+            break
+    decoder.tensors = tuple(recorder.parameters) or (example,)
+    is_module = isinstance(decoder.function, nn.Module)
+    decoder.calls_other_modules = bool(recorder.parameters) or not is_module
+    decoder.has_convolutions = not recorder.names.isdisjoint(CONVOLUTIONS)
+
+
+def _check_is_a_function(decoder: Decoder, codes: Tensor) -> None:
+    """Refuse a decoder unless each cloud is a differentiable function of its own code alone."""
+    try:
+        clouds, again = decoder(codes), decoder(codes[:-3])
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(
+            f"decoder failed on {decoder.convert(codes).type()} codes of shape "
+            f"{tuple(codes.shape)}; is its latent dimension {decoder.dim}? It said: {error}"
+        ) from error
+    if clouds.dtype not in (torch.float32, torch.float64):
+        raise ValueError(
+            f"decoder must return float32 or float64 clouds, got {clouds.dtype}, "
+            "which is too coarse to differentiate: use decoder.float()"
+        )
+    if not clouds.requires_grad:
+        raise ValueError("decoder must be differentiable, but its output has no gradient")
+    clouds, again = clouds.detach().nan_to_num()[:-3], again.detach().nan_to_num()
+    size = (clouds - clouds.mean((0, 1))).abs().max()
+    if (clouds - again).abs().max() > 2e-3 * size + 30 * decoder.eps * clouds.abs().max():
+        raise ValueError(
+            "decoder must give the same cloud for the same code, but it is random or depends "
+            "on the rest of the batch; if it has a training mode, call its .eval()"
+        )
+
+
+def _choose_derivative(decoder: Decoder, codes: Tensor) -> None:
+    """Take products by two backward passes, as most layers allow, or else in forward mode."""
+    for decoder.forward_mode in (False, True):
+        try:
+            decoder.push_forward(codes, codes[:, None])
+        except RuntimeError as error:
+            failure = error
+        else:
+            return
+    raise ValueError(
+        f"decoder must have a second backward pass or a forward-mode derivative: {failure}"
+    ) from failure
