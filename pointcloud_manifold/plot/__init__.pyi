@@ -1,7 +1,7 @@
 from ._clouds import cloud as cloud
+from ._clouds import critical_points as critical_points
 from ._clouds import velocity as velocity
 from ._colors import class_colors as class_colors
-from ._critical import critical_points as critical_points
 from ._densities import density as density
 from ._densities import density_change as density_change
 from ._distances import distance_map as distance_map
