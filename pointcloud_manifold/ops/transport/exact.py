@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pointcloud_manifold.ops.transport._costs import at_unit_size, reduced_costs
 
-#: The problem is solved again only if the cap falls by at least this factor.
+#: The problem is solved again only if a cap lowers the largest cost by at least this factor.
 _MIN_GAIN = 100
 _POT_OPTIMAL = 1
 
@@ -40,15 +40,15 @@ def transport(a: NDArray, b: NDArray, power: float = 2.0) -> Plan:
     if a.shape[1] == 1:
         return _in_sorted_order(a[:, 0], b[:, 0])
     costs = reduced_costs(*at_unit_size(a, b, power), power)
-    cap = costs.max() or 1.0
     while True:
-        rows, columns, masses = _solve(costs, cap)
+        costs /= costs.max() or 1  # POT's tolerance suits costs of about 1.
+        rows, columns, masses = _solve(costs)
         # Another plan differs from this one by cycles, each of which saves at most min(n, m) of the
         # costs used here. So no optimal plan uses a larger cost than their sum, capped or not.
-        lower = 2 * min(costs.shape) * costs[rows, columns].max()
-        if not 0 < lower < cap / _MIN_GAIN:
+        cap = 2 * min(costs.shape) * costs[rows, columns].max()
+        if not 0 < cap < 1 / _MIN_GAIN:
             return rows, columns, masses
-        cap = lower
+        np.minimum(costs, cap, out=costs)
 
 
 def _in_sorted_order(a: NDArray, b: NDArray) -> Plan:
@@ -59,16 +59,14 @@ def _in_sorted_order(a: NDArray, b: NDArray) -> Plan:
     return a.argsort(kind="stable")[starts // m], b.argsort(kind="stable")[starts // n], masses
 
 
-def _solve(costs: NDArray, cap: float) -> Plan:
-    """Return POT's plan for the costs capped at `cap`."""
+def _solve(costs: NDArray) -> Plan:
+    """Return POT's plan for a matrix of costs."""
     import ot  # The import takes seconds, and most programs never get here.
 
     # With whole numbers as masses the flows are exact, so no rounding error lands on a costly pair.
     (n, m), total = costs.shape, math.lcm(*costs.shape)
     supply, demand = np.full(n, total / n), np.full(m, total / m)
-    scaled = np.minimum(costs, cap)
-    scaled /= cap  # POT's tolerance suits costs of about 1.
-    flows, log = ot.emd(supply, demand, scaled, numItermax=sys.maxsize, log=True)
+    flows, log = ot.emd(supply, demand, costs, numItermax=sys.maxsize, log=True)
     if log["result_code"] != _POT_OPTIMAL:
         raise RuntimeError(f"POT found no optimal transport plan: {log['warning']}")
     rows, columns = flows.nonzero()
