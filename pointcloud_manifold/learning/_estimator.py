@@ -132,7 +132,7 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         self.n_points_, self.ambient_dim_ = n_points, spec.ambient_dim
         for name, attribute in self._CURVES.items():
             setattr(self, attribute, curves.get(name))
-        vars(self).pop("latent_space_", None)
+        self.__dict__.pop("latent_space_", None)
         return self
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
