@@ -99,6 +99,16 @@ def check_last_axes(tensor: Tensor, name: str, shape: tuple[int, ...]) -> Tensor
     return tensor
 
 
+def as_triangles(value: Any, n_vertices: int) -> np.ndarray:
+    """Return `value` as a mesh's triangles ``(m, 3)``, each three indices of its vertices."""
+    rows = as_real(value, "triangles").detach().cpu().numpy()
+    if rows.ndim != 2 or rows.shape[1] != 3 or not len(rows) or (rows != rows.round()).any():
+        raise ValueError(f"triangles must be integers of shape (m, 3), got shape {rows.shape}")
+    if len(wrong := rows[(rows < 0) | (rows >= n_vertices)]):
+        raise ValueError(f"a face uses vertex {wrong[0]:,.0f}, expected 0 to {n_vertices - 1:,}")
+    return rows.astype(np.int64)
+
+
 def flatten_batches(**named: tuple[Tensor, int]) -> tuple[tuple[int, ...], list[Tensor]]:
     """Broadcast tensors to one dtype and one flat batch axis.
 
