@@ -1,6 +1,7 @@
 """geomstats' methods that follow geodesics, on top of the solvers."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ from pointcloud_manifold.geometry._backend import (
     without_derivative,
 )
 from pointcloud_manifold.geometry._metric import TensorMetric
-from pointcloud_manifold.geometry._pairs import Pairs
+from pointcloud_manifold.ops.runtime.chunks import chunk_size
 from pointcloud_manifold.solvers import (
     ConvergenceError,
     GeodesicResult,
@@ -33,8 +34,8 @@ from pointcloud_manifold.solvers.mean import frechet_mean
 from pointcloud_manifold.solvers.paths import even_times, interpolate
 from pointcloud_manifold.solvers.protocol import Metric
 
-#: Matrices of distances are solved for this many coordinates at once, whose paths are then dropped.
-_COORDINATES_AT_ONCE = 2**13
+#: Numbers that the solver holds for each coordinate of a pair: its path and working arrays.
+_ENTRIES_PER_COORDINATE = 512
 
 
 class GeodesicMetric(TensorMetric):
@@ -75,9 +76,8 @@ class GeodesicMetric(TensorMetric):
         >>> round(float(result.length), 2), result.nodes.shape
         (2.0, (33, 2, 1))
         """
-        batch, points = self._flatten(initial_point=initial_point, end_point=end_point)
-        pairs, result = self._join(batch, *points)
-        return pairs.restore(result, batch, self._space.shape)
+        joined = _Joined(self, *self._flatten(initial_point=initial_point, end_point=end_point))
+        return joined.restore(joined.result)
 
     @with_autograd
     def dist(self, point_a: Array, point_b: Array) -> Array:
@@ -90,8 +90,8 @@ class GeodesicMetric(TensorMetric):
         if not isinstance(self.log_solver, _LogAdapter):
             return self.norm(self.log(point_b, point_a), point_a)
         batch, points = self._flatten(point_a=point_a, point_b=point_b)
-        pairs, result = self._join(batch, *points)
-        return batch.restore(at_ends.distance(pairs.metric, result, pairs.starts, pairs.ends))
+        joined = _Joined(self, batch, points)
+        return batch.restore(at_ends.distance(joined.core, joined.result, *joined.points))
 
     def squared_dist(self, point_a: Array, point_b: Array) -> Array:
         """Return the square of :meth:`dist`."""
@@ -103,8 +103,7 @@ class GeodesicMetric(TensorMetric):
         a, b = as_shaped(point_a, "point_a", shape), as_shaped(point_b, "point_b", shape)
         batch = (*a.shape[: -len(shape)], *b.shape[: -len(shape)])
         a, b = a.reshape(-1, *shape), b.reshape(-1, *shape)
-        index = torch.arange(len(a) * len(b), device=a.device)
-        pairs = torch.stack([index // max(1, len(b)), index % max(1, len(b))])
+        pairs = torch.cartesian_prod(*(torch.arange(len(x), device=x.device) for x in (a, b))).T
         return to_backend(self._distances(a, b, pairs).reshape(batch))
 
     def dist_pairwise(self, points: Array, n_jobs: int = 1, **joblib_kwargs: Any) -> Array:
@@ -153,13 +152,12 @@ class GeodesicMetric(TensorMetric):
         batch, given = self._flatten(tangent_vec=tangent_vec, base_point=base_point, **goal)
         (vectors, starts, goals), core = (widen(x.detach()) for x in given), self._core
         if direction is None:
-            pairs, result = self._join(batch, starts, goals)
-            result = at_ends.polish(core, result)
+            joined = _Joined(self, batch, [starts, goals])
+            result = at_ends.polish(core, joined.result)
             first, backwards = (at_ends.velocity(core, result, end) for end in (0, 1))
-            vectors = vectors.gather(1, pairs.start_order)
             path = result.nodes, even_times(result.nodes), (first, -backwards)
-            vectors = transport(core, vectors, *path, self.exp_rtol)
-            vectors = vectors.gather(1, pairs.end_order.argsort(1))
+            vectors = transport(core, vectors.gather(1, joined.orders[0]), *path, self.exp_rtol)
+            vectors = joined.in_order_of(1, vectors)
         else:
             shot = shoot(core, starts, goals, self.exp_rtol)
             path = shot.nodes, shot.times, (goals, shot.velocity)
@@ -171,7 +169,9 @@ class GeodesicMetric(TensorMetric):
         r"""Return the point :math:`\mu` that minimizes :math:`\sum_i w_i d(\mu, x_i)^2`.
 
         The mean and its paths to all points are solved as one problem, which is far faster than
-        geomstats' ``FrechetMean``. It is a local minimum, found from the average of the points.
+        geomstats' ``FrechetMean``. It is a local minimum, found from the average of the points. It
+        does not depend on their order, nor on that of a cloud's rows; the rows of a mean cloud are
+        listed like their partners in the first cloud of the largest weight.
 
         Parameters
         ----------
@@ -197,14 +197,13 @@ class GeodesicMetric(TensorMetric):
                 f"zero, got {len(flat)} points and the weights {shares.tolist()}"
             )
         solver = self.solver if isinstance(self.solver, SecantSolver) else SecantSolver()
-        shares = shares / shares.max()  # Their sum might overflow.
-        mean = frechet_mean(self._core, flat[shares > 0], shares[shares > 0] / shares.sum(), solver)
+        mean = frechet_mean(self._core, flat[shares > 0], shares[shares > 0], solver)
         return Batch((), given.dtype).restore(without_derivative(mean, [given]), self._space.shape)
 
     def _distances(self, a: Tensor, b: Tensor, pairs: Tensor) -> Tensor:
         """Return the distances between the points of `a` and `b` with the indices ``(2, P)``."""
-        parts = []
-        for i, j in pairs.split(max(1, _COORDINATES_AT_ONCE // self._space.dim), dim=1):
+        parts, size = [], chunk_size(_ENTRIES_PER_COORDINATE * self._space.dim, a.device)
+        for i, j in pairs.split(size, dim=1):  # Only the lengths of each part are kept.
             try:
                 parts.append(torch.as_tensor(self.dist(to_backend(a[i]), to_backend(b[j]))))
             except ConvergenceError as error:
@@ -220,13 +219,36 @@ class GeodesicMetric(TensorMetric):
             raise ValueError(f"points must have one batch axis, got shape {tuple(points.shape)}")
         return points
 
-    def _join(self, batch: Batch, starts: Tensor, ends: Tensor) -> tuple[Pairs, GeodesicResult]:
-        pairs = Pairs.match(self._core, starts, ends)
-        return pairs, pairs.solve(self.solver, batch, self._space.shape)
+
+class _Joined:
+    """Solves the geodesics between two batches ``(B, dim)``, after pairing the rows of clouds.
+
+    `points` and `result` have their coordinates in the order of that pairing, which `orders` gives.
+    """
+
+    def __init__(self, metric: GeodesicMetric, batch: Batch, given: list[Tensor]) -> None:
+        self.core, self._batch, self._shape = metric._core, batch, metric._space.shape
+        self.orders = self.core.match(*given)
+        self.points = [widen(x).gather(1, i) for x, i in zip(given, self.orders, strict=True)]
+        try:
+            self.result = metric.solver.solve(self.core, *(x.detach() for x in self.points))
+        except ConvergenceError as error:
+            error.result = self.restore(error.result)
+            raise
+
+    def in_order_of(self, end: int, values: Tensor) -> Tensor:
+        """Return `values` ``(B, ..., dim)`` in the order in which the `end` 0 or 1 was given."""
+        back = self.orders[end].argsort(1)
+        return values.take_along_dim(back if values.ndim == 2 else back[:, None], -1)
+
+    def restore(self, result: GeodesicResult) -> GeodesicResult:
+        """Return `result` as the caller's arrays, with rows in the order of the starts."""
+        nodes = self.in_order_of(0, result.nodes).unflatten(2, self._shape)
+        return dataclasses.replace(result, nodes=nodes).map(self._batch.restore)
 
 
 class _LogAdapter(LogSolver):
-    """Serves the `log`, and the `geodesic` to an end point, that a metric inherits."""
+    """The solver behind geomstats' `log`, and behind its `geodesic` to an end point."""
 
     def __init__(self, metric: GeodesicMetric) -> None:
         super().__init__(solves_bvp=True)
@@ -235,16 +257,16 @@ class _LogAdapter(LogSolver):
     @with_autograd
     def log(self, point: Array, base_point: Array) -> Array:
         batch, points = self._metric._flatten(base_point=base_point, point=point)
-        pairs, result = self._metric._join(batch, *points)
-        result = at_ends.polish(pairs.metric, result)
-        velocity = pairs.as_start(at_ends.velocity(pairs.metric, result, 0))
+        joined = _Joined(self._metric, batch, points)
+        result = at_ends.polish(joined.core, joined.result)
+        velocity = joined.in_order_of(0, at_ends.velocity(joined.core, result, 0))
         return batch.restore(without_derivative(velocity, points), self._metric._space.shape)
 
     @with_autograd
     def geodesic_bvp(self, point: Array, base_point: Array) -> Callable[[Array], Array]:
         batch, points = self._metric._flatten(initial_point=base_point, end_point=point)
-        pairs, result = self._metric._join(batch, *points)
-        nodes = without_derivative(pairs.as_start(result.nodes), points)
+        joined = _Joined(self._metric, batch, points)
+        nodes = without_derivative(joined.in_order_of(0, joined.result.nodes), points)
 
         def path(t: Array) -> Array:
             times = as_tensor(t, "t").flatten()
@@ -261,7 +283,7 @@ class _LogAdapter(LogSolver):
 
 
 class _ExpAdapter(ExpSolver):
-    """Serves the `exp`, and the `geodesic` from a velocity, that a metric inherits."""
+    """The solver behind geomstats' `exp`, and behind its `geodesic` from a velocity."""
 
     def __init__(self, metric: GeodesicMetric) -> None:
         super().__init__(solves_ivp=True)

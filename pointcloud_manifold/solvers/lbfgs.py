@@ -1,24 +1,27 @@
 """Preconditioned L-BFGS for a batch of independent problems.
 
-Each round evaluates one trial point for every unfinished problem. One that is accepted moves on
-to a new direction, one that is not shortens its step, so no problem waits for another's search.
-The few numbers that steer each problem are NumPy arrays, whose operations cost far less to call.
+Each iteration evaluates one trial point for every unfinished problem. A problem whose trial is
+accepted takes a new direction, and one whose trial is rejected shortens its step, so that none
+waits for another's line search. These choices are made by masks on the points' device. The host
+reads one thing in an iteration: which problems are unfinished.
+
+Inside this module a problem's vectors are rows ``(B, 1, N)``, and its scalars ``(B, 1, 1)``.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+#: How many past steps shape the next direction.
 _MEMORY = 10
+#: A step is accepted if it gains this share of what its slope predicts (Armijo's condition).
 _ARMIJO = 1e-4
-#: A Gauss-Newton preconditioner misses curvature, and its full first step overshoots.
+#: A Gauss-Newton preconditioner misses curvature, so its full first step would overshoot.
 _FIRST_SCALE = 0.5
-#: The preconditioner is first renewed after this many rounds, then ever more rarely.
+#: The preconditioner is computed again at this iteration, and then at each threefold of it.
 _RENEWAL = 12
 
 
@@ -26,29 +29,33 @@ class Problem(Protocol):
     """Non-negative objectives of points ``(B, N)``; `rows` says which problems these are."""
 
     def evaluate(self, rows: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the values and gradients."""
+        """Return the values ``(B,)`` and the gradients ``(B, N)``."""
 
     def preconditioner(self, rows: Tensor, points: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """Return a rough inverse Hessian, as a function of a sorted subset and its vectors."""
+        """Return an approximate inverse Hessian at `points`, as a function.
+
+        The function takes sorted indices into `rows`, and one vector for each of those problems.
+        """
 
 
 @dataclass
 class Limits:
-    """When to stop; each tensor has an entry for each problem."""
+    """When to stop. Each limit is one number, or a tensor with an entry for each problem."""
 
-    #: Converged, if the next step promises less than this share of the value.
-    tolerance: float
-    #: Or, as happens at kinks, if the later half of the rounds gained less than this share,
-    stall: Tensor
-    #: in at least this many accepted steps.
-    patience: Tensor
+    #: A problem has converged if the next step would gain less than this share of its value.
+    tolerance: Tensor | float
+    #: It has also converged if the later half of the iterations gained less than this share. That
+    #: is how a search ends at a kink, where the gradient stays large.
+    stall: Tensor | float
+    #: The later half must hold this many accepted steps before it counts as stalled.
+    patience: Tensor | float
     #: The most evaluations.
-    budget: Tensor
+    budget: Tensor | float
 
 
 @dataclass
 class Minimum:
-    """Where each problem ended."""
+    """Where each problem ended. One that is NaN or infinite at its start has not converged."""
 
     points: Tensor
     values: Tensor
@@ -56,138 +63,122 @@ class Minimum:
     evaluations: Tensor
 
 
-class _Memory:
-    """The last steps s and their changes y of the gradient, in a ring.
+class _History:
+    """The last steps s, and the changes y of the gradient over them, in a ring buffer.
 
-    The two-loop recursion solves two systems with the triangle ``s_i . y_j``, for i no later than
-    j. Keeping its inverse turns the loops into products (Byrd, Nocedal and Schnabel,
-    "Representations of Quasi-Newton Matrices and Their Use in Limited Memory Methods").
+    The two-loop recursion solves two systems with the triangular matrix ``s_i . y_j``, for i no
+    later than j. Keeping its inverse turns the loops into matrix products (Byrd, Nocedal and
+    Schnabel, "Representations of Quasi-Newton Matrices and Their Use in Limited Memory Methods").
     """
 
     def __init__(self, points: Tensor) -> None:
-        self.steps, self.changes = points.new_empty((2, len(points), _MEMORY, points.shape[1]))
-        self.inverse = np.zeros((len(points), _MEMORY, _MEMORY))
-        self.curvatures, self.count = np.zeros((len(points), _MEMORY)), 0
+        self.steps, self.changes = points.new_zeros((2, len(points), _MEMORY, points.shape[2]))
+        self.inverse = points.new_zeros((len(points), _MEMORY, _MEMORY))
+        self.curvatures = points.new_zeros((len(points), 1, _MEMORY))
 
-    def keep(self, rows: NDArray) -> None:
-        self.steps, self.changes = self.steps[rows], self.changes[rows]
-        self.inverse, self.curvatures = self.inverse[rows], self.curvatures[rows]
+    def keep(self, rows: Tensor) -> None:
+        """Drop all other problems."""
+        vars(self).update({name: field[rows] for name, field in vars(self).items()})
 
-    def add(self, step: Tensor, change: Tensor, least: NDArray) -> NDArray:
-        """Return the curvatures ``s . y``; a problem skips a step whose is not above `least`."""
-        slot, self.count = self.count % _MEMORY, self.count + 1
-        self.steps[:, slot], self.changes[:, slot] = step, change
-        products = _products(self.steps[:, : self.count], change)
-        curvature = self.curvatures[:, slot] = products[:, slot]
-        weight = np.where(curvature > least, 1 / curvature, 0.0)
-        inverse = self.inverse[:, : self.count, : self.count]
-        inverse[:, slot] = inverse[:, :, slot] = 0
-        inverse[:, :, slot] = -weight[:, None] * np.einsum("bij,bj->bi", inverse, products)
-        inverse[:, slot, slot] = weight
+    def add(self, slot: int, step: Tensor, change: Tensor, least: Tensor) -> Tensor:
+        """Store a step, and return its curvature ``s . y``. Only one above `least` is used."""
+        at = slice(slot, slot + 1)
+        self.steps[:, at], self.changes[:, at] = step, change
+        products = change.bmm(self.steps.mT)
+        curvature = self.curvatures[..., at] = products[..., at]
+        weight = curvature.reciprocal().where(curvature > least, 0.0)
+        self.inverse[:, at] = self.inverse[..., at] = 0
+        self.inverse[..., at] = self.inverse.bmm(products.mT) * -weight
+        self.inverse[:, at, at] = weight
         return curvature
 
     def solve(self, gradient: Tensor, initial: Callable[[Tensor], Tensor]) -> Tensor:
-        """Return the inverse Hessian, updated from `initial`, times `gradient`."""
-        if self.count == 0:
-            return initial(gradient)
-        steps, changes = self.steps[:, : self.count], self.changes[:, : self.count]
-        inverse = self.inverse[:, : self.count, : self.count]
-        factors = np.einsum("bij,bj->bi", inverse, _products(steps, gradient))
-        result = initial(_combined(gradient, -factors, changes))
-        rest = self.curvatures[:, : self.count] * factors - _products(changes, result)
-        return _combined(result, np.einsum("bji,bj->bi", inverse, rest), steps)
+        """Return `gradient` times the inverse Hessian, which the history updates from `initial`."""
+        factors = gradient.bmm(self.steps.mT).bmm(self.inverse.mT)
+        result = initial(gradient.baddbmm(factors, self.changes, alpha=-1))
+        rest = (self.curvatures * factors).baddbmm(result, self.changes.mT, alpha=-1)
+        return result.baddbmm(rest.bmm(self.inverse), self.steps)
 
 
-def _host(values: Tensor) -> NDArray:
-    return values.cpu().numpy()
+def minimize(
+    problem: Problem,
+    points: Tensor,
+    limits: Limits,
+    preconditioner: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Minimum:
+    """Minimize each problem, starting from its row of `points` ``(B, N)``.
 
+    A `preconditioner` that is already at hand saves computing the first one.
+    """
+    rows = subset = torch.arange(len(points), device=points.device)
+    best = Minimum(points.clone(), points.new_empty(len(rows)), rows < 0, rows.clone())
 
-def _column(values: NDArray, like: Tensor) -> Tensor:
-    return torch.from_numpy(values[:, None]).to(like)
+    def evaluate(points: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the values and gradients. A value is NaN if its gradient is not finite."""
+        value, gradient = problem.evaluate(rows, points[:, 0])
+        return (value + 0 * gradient.sum(1)).view(-1, 1, 1), gradient[:, None]
 
+    def precondition(vectors: Tensor) -> Tensor:
+        return scale * inverse(subset, vectors[:, 0])[:, None]
 
-def _dot(a: Tensor, b: Tensor) -> NDArray:
-    return _host(torch.linalg.vecdot(a, b))
-
-
-def _products(vectors: Tensor, other: Tensor) -> NDArray:
-    return _host(torch.bmm(other[:, None], vectors.mT))[:, 0]
-
-
-def _combined(base: Tensor, factors: NDArray, vectors: Tensor) -> Tensor:
-    return torch.baddbmm(base[:, None], _column(factors, base), vectors)[:, 0]
-
-
-def _where(mask: NDArray, a: Tensor, b: Tensor) -> Tensor:
-    return a if mask.all() else a.where(torch.from_numpy(mask[:, None]).to(a.device), b)
-
-
-def minimize(problem: Problem, points: Tensor, limits: Limits) -> Minimum:
-    """Minimize each problem, from its row of `points`."""
-    rows = torch.arange(len(points), device=points.device)
-    values, gradient = problem.evaluate(rows, points)
-    best = Minimum(points.clone(), values.clone(), values <= 0, torch.ones_like(rows))
-    rows = rows[(values > 0) & values.isfinite() & gradient.sum(1).isfinite()]
-    if len(rows) == 0:
-        return best
-    points, value, gradient = points[rows], _host(values[rows]), gradient[rows]
-    stall, patience, budget = (
-        _host(x[rows]) for x in (limits.stall, limits.patience, limits.budget)
+    inverse, points = preconditioner or problem.preconditioner(rows, points), points[:, None]
+    value, gradient = evaluate(points)
+    slope, step, history = torch.zeros_like(value), torch.zeros_like(points), _History(points)
+    tolerance, stall, patience, budget = (
+        (slope.flatten() + limit).view_as(slope) for limit in vars(limits).values()
     )
-    inverse, subset = problem.preconditioner(rows, points), torch.arange(len(rows)).to(rows)
-    past, steps_taken = value[:, None], np.zeros((len(rows), 1), int)
-    scale, accepted = np.full_like(value, _FIRST_SCALE), np.ones_like(value, bool)
-    memory, step, slope = _Memory(points), torch.zeros_like(points), np.zeros_like(value)
-    rounds, renewal = 1, _RENEWAL
+    scale, accepted = slope + _FIRST_SCALE, slope == 0
+    # The value, and the number of accepted steps, after each iteration.
+    past_values, past_counts = value, slope
+    iteration, renewal = 1, _RENEWAL
 
     while True:
-        with np.errstate(all="ignore"):
-            if accepted.any():
-                fresh = memory.solve(gradient, lambda x: _column(scale, x) * inverse(subset, x))  # noqa: B023
-                promise = _dot(gradient, fresh)
-                # The objective cannot fall below zero, so no step may promise that it does.
-                share = -np.minimum(value / abs(promise), 1.0)
-                step = _where(accepted, fresh * _column(share, fresh), step)
-                slope = np.where(accepted, share * promise, slope)
-        middle = (rounds - 1) // 2
-        stalled = past[:, middle] - value <= stall * value
-        stalled &= steps_taken[:, -1] - steps_taken[:, middle] >= patience
-        converged = stalled | (-slope <= 2 * limits.tolerance * value)
-        finished = converged | (rounds >= budget)
-        if finished.any():
-            ended, left = rows[finished], ~finished
-            best.points[ended], best.evaluations[ended] = points[finished], rounds
-            best.values[ended] = best.values.new_tensor(value[finished])
-            best.converged[ended] = best.converged.new_tensor(converged[finished])
-            if not left.any():
+        direction = history.solve(gradient, precondition)
+        predicted = gradient.bmm(direction.mT)
+        # The objective cannot fall below zero, so no step may predict that it does.
+        share = -(value / predicted.abs()).nan_to_num(0.0).clamp(max=1.0)
+        step = (share * direction).where(accepted, step)
+        slope = (share * predicted).where(accepted, slope)
+
+        middle = (iteration - 1) // 2
+        stalled = past_values[:, middle, None] - value <= stall * value
+        stalled &= past_counts[:, -1:] - past_counts[:, middle, None] >= patience
+        converged = stalled | (slope.abs() <= 2 * tolerance * value)
+        finite = value.isfinite()
+        left = (finite & ~converged & (budget > iteration)).nonzero()[:, 0]
+        if len(left) < len(rows):
+            best.points[rows], best.values[rows] = points[:, 0], value.flatten()
+            best.converged[rows] = (converged & finite).flatten()
+            best.evaluations.index_fill_(0, rows, iteration)
+            if len(left) == 0:
                 return best
-            rows, subset, points, gradient, step = (
-                x[left] for x in (rows, subset, points, gradient, step)
+            rows, subset, points, value, gradient, step, slope, scale = (
+                x[left] for x in (rows, subset, points, value, gradient, step, slope, scale)
             )
-            value, slope, scale, past, steps_taken, stall, patience, budget = (
-                x[left] for x in (value, slope, scale, past, steps_taken, stall, patience, budget)
+            past_values, past_counts, tolerance, stall, patience, budget = (
+                x[left] for x in (past_values, past_counts, tolerance, stall, patience, budget)
             )
-            memory.keep(left)
+            history.keep(left)
 
-        trial_points, rounds = points + step, rounds + 1
-        values, trial_gradient = problem.evaluate(rows, trial_points)
-        trial = _host(values)
-        accepted = (trial <= value + _ARMIJO * slope) & np.isfinite(_host(trial_gradient.sum(1)))
-        points, before = _where(accepted, trial_points, points), gradient
-        gradient = _where(accepted, trial_gradient, gradient)
-        if rounds >= renewal:
-            inverse, subset = problem.preconditioner(rows, points), torch.arange(len(rows)).to(rows)
-            renewal *= 3
+        trial_points = points + step
+        trial_value, trial_gradient = evaluate(trial_points)
+        gain = value - trial_value
+        accepted = gain >= -_ARMIJO * slope
+        points, value = trial_points.where(accepted, points), trial_value.where(accepted, value)
+        change = (trial_gradient - gradient).where(accepted, 0.0)
+        gradient, least = gradient + change, -1e-3 * slope
+        curvature = history.add((iteration - 1) % _MEMORY, step, change, least)
+        iteration += 1
+        if iteration == renewal:
+            inverse = problem.preconditioner(rows, points[:, 0])
+            subset, renewal = torch.arange(len(rows), device=rows.device), 3 * renewal
 
-        with np.errstate(all="ignore"):
-            change, least = gradient - before, -1e-3 * slope
-            curvature = memory.add(step, change, least)
-            secant_scale = curvature / _dot(change, inverse(subset, change))
-            scale = np.where(curvature > least, secant_scale, scale * (1 + accepted))
-            if not accepted.all():
-                # A rejected step shrinks to the minimum of the parabola through what is known.
-                shrink = np.nan_to_num(-slope / (2 * (trial - value - slope))).clip(0.1, 0.5)
-                step, slope = step * _column(shrink, step), slope * shrink
-        value = np.where(accepted, trial, value)
-        past = np.column_stack([past, value])
-        steps_taken = np.column_stack([steps_taken, steps_taken[:, -1] + accepted])
+        # The preconditioner is scaled to the curvature that the step met, or doubled if the step
+        # met none. A rejected step shrinks to the minimum of the parabola through what is known.
+        scale = scale * (curvature / change.bmm(precondition(change).mT)).where(
+            curvature > least, 1 + accepted
+        )
+        shrink = (slope / (2 * (gain + slope))).nan_to_num().clamp(0.1, 0.5)
+        step, slope = step * shrink, slope * shrink
+        past_values = torch.cat([past_values, value], 1)
+        past_counts = torch.cat([past_counts, past_counts[:, -1:] + accepted], 1)

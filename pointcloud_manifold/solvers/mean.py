@@ -1,8 +1,22 @@
-"""The Frechet mean, solved together with its paths to all points."""
+"""The Frechet mean, solved together with its paths to all points.
+
+The paths form a star around the mean, and L-BFGS moves its centre and all its nodes at once. That
+is done on a coarse time grid first. What follows depends on the space:
+
+- In a latent space the grid is refined until the centre stays put.
+- Between clouds, a move of the centre can change which rows are paired, and with them the paths.
+  So the logarithms are solved afresh, and the star is relaxed from them, until their mean vanishes.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from pointcloud_manifold.solvers.boundary_value import graph
+from pointcloud_manifold.solvers.boundary_value.ends import polish, velocity
 from pointcloud_manifold.solvers.boundary_value.energy import StarEnergy
 from pointcloud_manifold.solvers.boundary_value.geodesic import SUBDIVISIONS
 from pointcloud_manifold.solvers.boundary_value.secant import (
@@ -11,78 +25,161 @@ from pointcloud_manifold.solvers.boundary_value.secant import (
     first_paths,
     segment_limit,
 )
-from pointcloud_manifold.solvers.lbfgs import Limits, minimize
-from pointcloud_manifold.solvers.paths import measure, respace, within_rounding
-from pointcloud_manifold.solvers.protocol import Metric, solving
+from pointcloud_manifold.solvers.lbfgs import Limits
+from pointcloud_manifold.solvers.paths import (
+    even_times,
+    measure,
+    resample,
+    respace,
+    within_rounding,
+)
+from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric, SmoothMetric, solving
 from pointcloud_manifold.solvers.result import ConvergenceError
 
-#: Rounds of matching and averaging for the first guess.
-_AVERAGING_ROUNDS = 10
-#: The mean holds when a finer grid moves it by this many `rtol` of the points' spread.
-_HOLDS = 10
-
-
-def _matched(metric: Metric, centre: Tensor, points: Tensor) -> Tensor:
-    """Return the pairs ``(N, 2, dim)`` of the centre and each point, in the centre's order."""
-    centres = centre.expand_as(points)
-    own, theirs = metric.match(centres, points)
-    return torch.stack([centres, points.gather(1, theirs).gather(1, own.argsort(1))], 1)
+#: The most times in a row that the centre is moved and its rows are paired again.
+_PAIRING_ROUNDS = 10
+#: The most times that the logarithms of clouds are solved.
+_LOG_ROUNDS = 6
+#: A first guess outside the domain moves towards the points in steps of one part in this many.
+_DOMAIN_STEPS = 8
+#: A latent mean is accepted when a finer grid moves it by this many `rtol` of the points' spread.
+_MAX_MOVE = 10
 
 
 @solving
 def frechet_mean(metric: Metric, points: Tensor, weights: Tensor, solver: SecantSolver) -> Tensor:
     """Return the point that minimizes the weighted squared distances to `points` ``(N, dim)``.
 
-    The `weights` are positive and sum to one. The tolerance and limits are those of `solver`.
+    The `weights` are positive. The tolerance and limits are those of `solver`. The rows of a mean
+    cloud are put in the order of their partners in the first cloud of the largest weight.
     """
-    centre = heaviest = points[weights.argmax()]
-    for _ in range(_AVERAGING_ROUNDS):
-        before, centre = (
-            centre,
-            centre + weights @ (_matched(metric, centre, points)[:, 1] - centre),
-        )
-        if torch.equal(before, centre):
+    # Sorting the rows and then the clouds makes even rounding errors independent of their order.
+    rows_sorted, order = points.gather(1, metric.match(points, points)[0]), weights.argsort()
+    distinct, index = rows_sorted[order].unique(dim=0, return_inverse=True)
+    shares = weights.new_zeros(len(distinct)).index_add(0, index, weights[order])
+    mean = _find_mean(metric, distinct, shares / shares.sum(), solver)
+    return _paired(metric, points[weights.argmax(0, keepdim=True)], mean[None])[0, 1]
+
+
+def _paired(metric: Metric, centre: Tensor, points: Tensor) -> Tensor:
+    """Return the centre beside each point ``(N, 2, dim)``, with rows in the centre's order."""
+    centres = centre.expand_as(points)
+    own, theirs = metric.match(centres, points)
+    return torch.stack([centres, points.gather(1, theirs).gather(1, own.argsort(1))], 1)
+
+
+def _first_guess(metric: Metric, points: Tensor, weights: Tensor) -> Tensor:
+    """Pair the rows with those of the most typical point, average them, and repeat.
+
+    For clouds, that finds a Wasserstein barycentre. The result is as that of `_paired`.
+    """
+    is_latent = isinstance(metric, PullbackMetric)
+    features = points if is_latent else cast(SmoothMetric, metric).moments(points)
+    typical = points[(features - weights @ features).norm(dim=1).argmin(0, keepdim=True)]
+    pairs = _paired(metric, typical, points)
+    for _ in range(_PAIRING_ROUNDS):
+        average = pairs[0, 0] + weights @ pairs.diff(dim=1)[:, 0]
+        before, pairs = pairs, _paired(metric, average, points)
+        if pairs[:, 1].equal(before[:, 1]):
             break
-    if not metric.segments(centre.expand(1, 2, -1)).isfinite():  # The domain is not convex.
-        centre = heaviest
-    pairs = _matched(metric, centre, points)
+    if not is_latent or _in_domain(metric, average[None]):
+        return pairs
+    # A decoder's domain need not be convex. Take the nearest code inside it, towards any point.
+    codes = resample(pairs, _DOMAIN_STEPS).flatten(0, 1)
+    gaps = (codes - average).norm(dim=1).where(_in_domain(metric, codes), math.inf)
+    return _paired(metric, codes[gaps.argmin()], points)
+
+
+def _in_domain(metric: Metric, points: Tensor) -> Tensor:
+    return measure(metric, points[:, None].expand(-1, 2, -1), 1)[:, 0].isfinite()
+
+
+@dataclass
+class _Star:
+    """Relaxes paths ``(N, T + 1, dim)`` from a common centre, within one budget of evaluations."""
+
+    metric: Metric
+    weights: Tensor
+    rtol: float
+    budget: Tensor | int
+
+    def relax(self, paths: Tensor, stall: float, patience: int = 3, first: bool = False) -> Tensor:
+        """Move the centre and the paths, until their rows are paired as the solver would."""
+        for _ in range(_PAIRING_ROUNDS):
+            limits = Limits(self.rtol**2 / 8, stall, patience, self.budget)
+            found = StarEnergy(self.metric, paths, self.weights).minimize(limits, first)
+            paths, first, self.budget = found.points, False, self.budget - found.evaluations
+            if not found.converged:
+                cause = "still falling at max_iterations" if self.budget <= 0 else "NaN or infinite"
+                raise _failure(f"its energy was {cause}", paths[0, 0])
+            ends = _paired(self.metric, paths[0, 0], paths[:, -1])[:, 1:]
+            if ends.equal(paths[:, -1:]):
+                break
+            paths = paths + even_times(paths)[..., None] * (ends - paths[:, -1:])
+            paths[:, -1:] = ends
+        return paths
+
+
+def _failure(cause: str, centre: Tensor) -> ConvergenceError:
+    return ConvergenceError(f"the mean did not converge: {cause}", centre)
+
+
+def _find_mean(metric: Metric, points: Tensor, weights: Tensor, solver: SecantSolver) -> Tensor:
+    pairs = _first_guess(metric, points, weights)
     if within_rounding(metric, pairs[:, 0], pairs.diff(dim=1)[:, 0]).all():
-        return centre
-    # One variant must serve all paths: that of most of them.
-    variant = max(metric.suited_to(*pairs.unbind(1)), key=lambda pair: int(pair[0].sum()))[1]
-    rtol, budget = solver.rtol or variant.rtol, solver.max_iterations
+        return pairs[0, 0]
+    # One variant of the metric must serve all paths: take the one that suits most of them.
+    masks, variants = zip(*metric.suited_to(*pairs.unbind(1)), strict=True)
+    variant = variants[int(torch.stack(masks).sum(1).argmax())]
+    star = _Star(variant, weights, solver.rtol or variant.rtol, solver.max_iterations)
+    paths = first_paths(variant, pairs)[0]
+    if isinstance(metric, PullbackMetric):
+        return _refine_grid(star, star.relax(paths, 10 * star.rtol, first=True), solver)
+    return _cancel_logs(metric, star, star.relax(paths, star.rtol / 10, first=True), solver)
 
-    def relax(paths: Tensor, stall: float) -> Tensor:
-        nonlocal budget
-        problem = StarEnergy(variant, paths, weights)
-        limits = Limits(rtol**2 / 8, *(paths.new_tensor([x]) for x in (stall, 3, budget)))
-        minimum = minimize(problem, problem.start, limits)
-        budget -= int(minimum.evaluations)
-        nodes = problem.nodes(minimum.points)
-        if not minimum.converged:
-            cause = "still falling at max_iterations" if budget <= 0 else "NaN or infinite"
-            raise ConvergenceError(
-                f"the mean did not converge: its energy was {cause}", nodes[0, 0]
-            )
-        return nodes
 
-    # The rows and routes that suited the first guess may not suit the mean: choose them again.
-    paths = relax(first_paths(variant, pairs), 10 * rtol)
-    paths = relax(first_paths(variant, _matched(metric, paths[0, 0], points)), 10 * rtol)
-    most = segment_limit(solver, points.numel())
-    settled = False
+def _cancel_logs(metric: Metric, star: _Star, paths: Tensor, solver: SecantSolver) -> Tensor:
+    """Return a cloud at which the mean of the logarithms is within `rtol` of their typical norm.
+
+    A logarithm jumps where the pairing of rows changes, so there may be no such cloud nearby. Then
+    the result is the one that came closest.
+    """
+    best, least = paths[0, 0], math.inf
+    for remaining in reversed(range(_LOG_ROUNDS)):
+        centre, (own, theirs) = paths[0, 0], metric.match(paths[:, 0], paths[:, -1])
+        try:
+            result = solver.solve(metric, centre[own], paths[:, -1].gather(1, theirs))
+        except ConvergenceError as error:
+            raise _failure(str(error), centre) from error
+        result, back = polish(metric, result), own.argsort(1)
+        logs = velocity(metric, result, 0).gather(1, back)
+        drift = float(metric.gram(centre[None], (star.weights @ logs)[None, None]))
+        allowed = star.rtol**2 * (star.weights @ result.length.square())
+        stuck = drift == least  # The star was at its minimum already.
+        best, least = (centre, drift) if drift < least else (best, least)
+        if drift <= allowed or stuck or not remaining:
+            break
+        nodes = resample(result.nodes, SECOND_SEGMENTS).take_along_dim(back[:, None], 2)
+        paths = star.relax(nodes, star.rtol**2, patience=8)
+    return best
+
+
+def _refine_grid(star: _Star, paths: Tensor, solver: SecantSolver) -> Tensor:
+    """Return the centre of the star, once a finer time grid leaves it where it is."""
+    metric, weights, rtol, settled = star.metric, star.weights, star.rtol, False
+    if paths.shape[2] in graph.LAYOUTS:  # The routes from the first guess may not suit the mean.
+        paths = star.relax(first_paths(metric, paths[:, :: paths.shape[1] - 1])[0], 10 * rtol)
+    most = segment_limit(solver, paths[:, 0].numel())
     while (n_segments := max(SECOND_SEGMENTS, 2 * paths.shape[1] - 2)) <= most:
-        coarse, parts = paths, measure(variant, paths, SUBDIVISIONS)
-        allowed = _HOLDS * rtol * (n_segments / (paths.shape[1] - 1) - 1)
-        paths = relax(respace(paths, parts, n_segments), 3 * rtol)
-        move = variant.gram(paths[:1, 0], (paths[0, 0] - coarse[0, 0])[None, None])
+        coarse, parts = paths, measure(metric, paths, SUBDIVISIONS)
+        allowed = _MAX_MOVE * rtol * (n_segments / (paths.shape[1] - 1) - 1)
+        paths = star.relax(respace(paths, parts, n_segments), 3 * rtol)
+        move = metric.gram(paths[:1, 0], (paths[0, 0] - coarse[0, 0])[None, None])
         if move <= allowed**2 * (weights @ parts.sum(1).square()):
             return paths[0, 0]
-        errors = parts.unflatten(1, (-1, SUBDIVISIONS)).sum(2) - measure(variant, coarse, 1)
+        errors = parts.unflatten(1, (-1, SUBDIVISIONS)).sum(2) - measure(metric, coarse, 1)
         if not settled and weights @ errors.abs().sum(1) <= rtol * (weights @ parts.sum(1)):
-            # The coarser grid was fine enough, so the mean is merely slow: settle it where that
-            # is cheap, or it would move on with every finer grid.
-            paths, settled = relax(coarse, (_HOLDS * rtol) ** 2 / 10), True
-    raise ConvergenceError(
-        "the mean did not converge: it was still moving at max_segments", paths[0, 0]
-    )
+            # The coarser grid was fine enough, so the centre is only slow to converge. Finish that
+            # where it is cheap, or the centre would move on with every finer grid.
+            paths, settled = star.relax(coarse, (_MAX_MOVE * rtol) ** 2 / 10), True
+    raise _failure("it was still moving at max_segments", paths[0, 0])

@@ -5,10 +5,32 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from pointcloud_manifold.ops.runtime.dispatch import from_host, no_autocast
 from pointcloud_manifold.solvers.protocol import Metric
 
-_ROUNDINGS = 1e5
-_SHORT = 0.03
+#: A move is too small to cut into segments if it is below this many rounding errors of its point,
+#: and shorter than the second figure under the metric.
+_ROUNDING_ERRORS, _SHORT = 1e5, 0.03
+
+
+def rows_where(*masks: Tensor) -> list[Tensor]:
+    """Return the indices that each mask ``(B,)`` marks, after one wait for the device in all."""
+    return [from_host(x.nonzero()[:, 0], masks[0].device) for x in torch.stack(masks).cpu()]
+
+
+def groups(metric: Metric, pairs: Tensor, wanted: Tensor) -> Iterator[tuple[Tensor, Metric]]:
+    """Yield the `wanted` rows of `pairs` ``(B, 2, dim)``, with the variant that suits them."""
+    if len(pairs):
+        masks, variants = zip(*metric.suited_to(*pairs.unbind(1)), strict=True)
+        found = zip(rows_where(*(mask & wanted for mask in masks)), variants, strict=True)
+        yield from ((rows, variant) for rows, variant in found if len(rows))
+
+
+def even_times(paths: Tensor, n_segments: int | None = None) -> Tensor:
+    """Return evenly spaced times ``(B, n_segments + 1)``; by default, those of the nodes."""
+    n_segments = n_segments or paths.shape[1] - 1
+    steps = torch.arange(n_segments + 1, dtype=paths.dtype, device=paths.device)
+    return (steps / n_segments).repeat(len(paths), 1)
 
 
 def interpolate(paths: Tensor, times: Tensor) -> Tensor:
@@ -25,36 +47,33 @@ def resample(paths: Tensor, n_segments: int) -> Tensor:
     """Return the paths at ``n_segments + 1`` evenly spaced times."""
     if n_segments == paths.shape[1] - 1:
         return paths
-    return interpolate(paths, torch.arange(n_segments + 1).to(paths) / n_segments)
+    return interpolate(paths, even_times(paths, n_segments))
 
 
 def locate(times: Tensor, queries: Tensor) -> Tensor:
-    """Return where `interpolate` finds the `queries` ``(B, S)``, on nodes at uneven `times`."""
+    """Convert `queries` ``(B, S)`` on nodes at the uneven `times` to times for `interpolate`."""
     n_segments = times.shape[1] - 1
     index = torch.searchsorted(times, queries.contiguous()).clamp(1, n_segments)
     after, before = times.gather(1, index), times.gather(1, index - 1)
     return (index - ((after - queries) / (after - before)).nan_to_num(0.0, 0.0, 0.0)) / n_segments
 
 
-def even_times(paths: Tensor) -> Tensor:
-    """Return the evenly spaced times ``(B, T + 1)`` of the nodes."""
-    return (torch.arange(paths.shape[1]).to(paths) / (paths.shape[1] - 1)).repeat(len(paths), 1)
-
-
 def within_rounding(metric: Metric, points: Tensor, moves: Tensor) -> Tensor:
-    """Mark the `moves` that are too small to cut into steps: their geodesics count as straight."""
-    small = moves.abs().amax(1) <= _ROUNDINGS * torch.finfo(points.dtype).eps * points.abs().amax(1)
-    small[small.clone()] = metric.gram(points[small], moves[small, None]).flatten() < _SHORT**2
+    """Mark the `moves` that are too small to cut into segments. Their geodesics are straight."""
+    rounding = torch.finfo(points.dtype).eps * points.abs().amax(1)
+    small = moves.abs().amax(1) <= _ROUNDING_ERRORS * rounding
+    if len(rows := small.nonzero()[:, 0]):
+        small[rows] = metric.gram(points[rows], moves[rows, None]).flatten() < _SHORT**2
     return small
 
 
 def _pieces(paths: Tensor, size: int) -> Iterator[tuple[slice, slice]]:
     """Cut paths into pieces of about `size` nodes, which share their end nodes."""
-    n_paths, n_segments = len(paths), paths.shape[1] - 1
-    rows = max(1, size // n_segments)
-    for row in range(0, n_paths, rows):
+    n_segments = paths.shape[1] - 1
+    n_rows = max(1, size // n_segments)
+    for row in range(0, len(paths), n_rows):
         for start in range(0, n_segments, size):
-            yield slice(row, row + rows), slice(start, start + size + 1)
+            yield slice(row, row + n_rows), slice(start, start + size + 1)
 
 
 def measure(metric: Metric, paths: Tensor, subdivisions: int) -> Tensor:
@@ -70,27 +89,24 @@ def measure(metric: Metric, paths: Tensor, subdivisions: int) -> Tensor:
 def respace(paths: Tensor, parts: Tensor, n_segments: int) -> Tensor:
     """Return the paths in `n_segments` of equal length, given their `parts` from `measure`."""
     parts = parts.nan_to_num(0.0, 0.0)
+    # Every part gets some length, so that the length along the path rises strictly.
     parts = parts + 1e-6 * parts.mean(1, keepdim=True) + (parts.sum(1, keepdim=True) == 0)
     reached = torch.nn.functional.pad(parts, (1, 0)).cumsum(1)
-    marks = reached[:, -1:] * torch.arange(1, n_segments).to(parts) / n_segments
+    marks = reached[:, -1:] * even_times(paths, n_segments)[:, 1:-1]
     return torch.cat([paths[:, :1], interpolate(paths, locate(reached, marks)), paths[:, -1:]], 1)
 
 
 def energy(metric: Metric, paths: Tensor, guarded: bool = False) -> tuple[Tensor, Tensor]:
-    """Return ``T sum_t |x_{t+1} - x_t|^2`` for each path, and its gradient at all nodes."""
-    n_segments = paths.shape[1] - 1
-    if len(paths) and len(paths) * n_segments <= metric.batch_size:
-        return _energy(metric, paths, guarded, n_segments)
+    """Return ``T sum_t |x_{t+1} - x_t|^2`` for each path, and its gradient at all nodes.
+
+    See `Metric.segments` for `guarded`.
+    """
     total, gradient = paths.new_zeros(len(paths)), torch.zeros_like(paths)
     for rows, nodes in _pieces(paths, metric.batch_size):
-        values, slopes = _energy(metric, paths[rows, nodes], guarded, n_segments)
-        total[rows] += values
-        gradient[rows, nodes] += slopes
+        with no_autocast(), torch.enable_grad():
+            piece = paths[rows, nodes].detach().requires_grad_()
+            squares = metric.segments(piece, guarded)
+            weights = torch.full_like(squares, paths.shape[1] - 1)
+            gradient[rows, nodes].add_(*torch.autograd.grad(squares, piece, weights))
+        total[rows].add_(squares.detach().sum(1), alpha=paths.shape[1] - 1)
     return total, gradient
-
-
-def _energy(metric: Metric, paths: Tensor, guarded: bool, factor: int) -> tuple[Tensor, Tensor]:
-    with metric.held(), torch.enable_grad():
-        squares = metric.segments(paths := paths.detach().requires_grad_(), guarded)
-        (gradient,) = torch.autograd.grad(squares, paths, torch.full_like(squares, factor))
-    return squares.detach().sum(1) * factor, gradient

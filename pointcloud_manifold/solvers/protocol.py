@@ -1,12 +1,17 @@
-"""What the solvers need to know of a metric."""
+"""What the solvers need to know of a metric.
+
+`fisher.cloud_metric.CloudMetric` is a `SmoothMetric`, and `fisher.pullback.Pullback` a
+`PullbackMetric`. A *variant* of either is the same metric, evaluated in a way that suits some task.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Concatenate, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
+
+from pointcloud_manifold.ops.runtime.dispatch import no_autocast
 
 
 class InnerProduct(Protocol):
@@ -28,12 +33,6 @@ class InnerProduct(Protocol):
     def matrix(self, points: Tensor) -> Tensor:
         """Return the metric's matrices ``(B, dim, dim)``."""
 
-    def solve(self, points: Tensor, covectors: Tensor, guess: Tensor, damping: float) -> Tensor:
-        """Return v with ``G v = covectors``, without gradient.
-
-        Along eigenvalues below `damping` times the metric's scale, v keeps to `guess`.
-        """
-
 
 class Metric(InnerProduct, Protocol):
     """A metric that can also measure paths."""
@@ -45,21 +44,19 @@ class Metric(InnerProduct, Protocol):
     def segments(self, paths: Tensor, guarded: bool = False) -> Tensor:
         """Return differentiable squared lengths ``(B, T)`` for `paths` ``(B, T + 1, dim)``.
 
-        A segment that leaves the metric's domain is infinitely long. If `guarded`, segments too
-        long to be measured well may be made to look longer, so that no optimizer seeks them out.
+        A segment that leaves the metric's domain is infinitely long. The midpoint rule can
+        underestimate a long segment. If `guarded`, such a segment may get a penalty, so that an
+        optimizer gains nothing from that error.
         """
 
-    def held(self) -> AbstractContextManager[None]:
-        """Return the context in which to make many calls, or to differentiate `segments`."""
-
     def rough_matrix(self, points: Tensor) -> Tensor:
-        """Return cheap matrices to precondition with; size one stands for a multiple of I."""
+        """Return approximate matrices for a preconditioner. Size one means a multiple of I."""
 
     def match(self, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
         """Return the orders ``(B, dim)`` of both points' coordinates in which to join them."""
 
     def suited_to(self, starts: Tensor, ends: Tensor) -> Sequence[tuple[Tensor, "Metric"]]:
-        """Split pairs of points into masks, each with the variant that can measure their paths."""
+        """Return masks that partition the pairs, each with the variant to measure their paths."""
 
     def suited_to_shots(self, starts: Tensor, vectors: Tensor) -> Sequence[tuple[Tensor, "Metric"]]:
         """Do the same for the geodesics that leave `starts` with the velocities `vectors`."""
@@ -74,28 +71,24 @@ class SmoothMetric(Metric, Protocol):
 
     @property
     def max_eigenvalue(self) -> float:
-        """The bound on its eigenvalues, and the scale of `solve`."""
+        """An upper bound on its eigenvalues."""
 
     def time_to_encounter(self, points: Tensor, velocities: Tensor) -> Tensor:
         """Return the times ``(B, 1)`` to or since a change so brief that a step could skip it."""
 
-    @property
-    def ceiling(self) -> float:
-        """Old name of `max_eigenvalue`."""
-
-    def leeway(self, points: Tensor, velocities: Tensor) -> Tensor:
-        """Old name of `time_to_encounter`."""
+    def moments(self, points: Tensor) -> Tensor:
+        """Return a few numbers ``(B, m)`` that describe each cloud, in any order of its rows."""
 
 
 @runtime_checkable
 class PullbackMetric(Metric, Protocol):
-    """A metric that is pulled back through a map. It has valleys, and jumps at the map's kinks."""
+    """A metric that is pulled back through a map, such as a decoder. It jumps at the kinks."""
 
     @property
     def tangents(self) -> bool:
-        """Whether differences of images drown in rounding."""
+        """Whether steps are measured by the Jacobian, since differences of images are too small."""
 
-    def survey(self, grid: Tensor) -> Tensor:
+    def grid_matrices(self, grid: Tensor) -> Tensor:
         """Return rough matrices at the nodes of a regular `grid`, in units of its steps."""
 
     def linearize(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,12 +104,9 @@ class PullbackMetric(Metric, Protocol):
         """Do as `segments` does, for paths of images ``(B, T + 1, N)``."""
 
 
-Terrain, Smooth = PullbackMetric, SmoothMetric
-
-
 def shot_groups(metric: Metric, starts: Tensor, vectors: Tensor) -> Iterator[tuple[Tensor, Metric]]:
-    """Yield the rows of geodesics to step along together, and the variant that suits them."""
-    # A pull-back holds a Jacobian for each.
+    """Yield the rows of geodesics to integrate together, and the variant that suits them."""
+    # A pull-back holds a Jacobian for each geodesic, which counts as `dim` points.
     size = max(
         1, metric.batch_size // (starts.shape[1] if isinstance(metric, PullbackMetric) else 4)
     )
@@ -128,11 +118,11 @@ def shot_groups(metric: Metric, starts: Tensor, vectors: Tensor) -> Iterator[tup
 def solving[**P, R](
     function: Callable[Concatenate[Metric, P], R],
 ) -> Callable[Concatenate[Metric, P], R]:
-    """Run ``function(metric, ...)`` without a graph, and with the metric held throughout."""
+    """Run ``function(metric, ...)`` without autograd and without autocast."""
 
     @functools.wraps(function)
     def run(metric: Metric, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        with torch.no_grad(), metric.held():
+        with torch.no_grad(), no_autocast():
             return function(metric, *args, **kwargs)
 
     return run

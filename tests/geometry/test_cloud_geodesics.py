@@ -3,6 +3,7 @@ import itertools
 import geomstats.backend as gs
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 import pointcloud_manifold as pcm
 from tests.reference import even_sphere, fisher_gram, make_cloud
@@ -41,6 +42,33 @@ def test_the_length_matches_the_slow_reference():
         for t in np.arange(0.125, 1, 0.25)
     )
     assert float(result.length) == pytest.approx(length, rel=3e-3)
+
+
+LINE = np.c_[np.arange(8.0), np.zeros(8)]
+CIRCLE = np.c_[np.cos(np.arange(24) * np.pi / 12), np.sin(np.arange(24) * np.pi / 12)]
+PLATE = np.indices((6, 6, 1)).reshape(3, -1).T * 1.0
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "shortest"),
+    [
+        pytest.param(LINE, np.add(LINE, [0, 5]), 7.44, id="line, 10.0 if straight"),
+        pytest.param(CIRCLE, 2 * CIRCLE, 6.98, id="circle, 7.65 if straight"),
+        pytest.param(PLATE, np.add(PLATE, [0, 0, 5]), 6.1, id="plate, 10.0 if straight"),
+    ],
+)
+def test_a_symmetric_path_that_is_a_saddle_is_left(a, b, shortest):
+    result = Manifold.from_clouds(a).metric.solve_geodesic(a, b)
+    assert float(result.length) == pytest.approx(shortest, rel=0.02)
+    assert result.iterations < 600
+
+
+def test_leaving_a_saddle_is_repeatable_and_spares_the_rest_of_the_batch():
+    metric, ends = Manifold(8, 2, 0.5).metric, np.stack([np.add(LINE, [0, 2.5]), 1.5 * LINE])
+    first, second = (metric.solve_geodesic(LINE, ends) for _ in range(2))
+    np.testing.assert_array_equal(first.nodes, second.nodes)
+    assert first.length[0] < 4.6
+    assert float(first.length[1]) == pytest.approx(float(metric.dist(LINE, ends[1])), rel=1e-4)
 
 
 def test_row_order_and_direction_never_matter():
@@ -110,6 +138,23 @@ def test_the_mean_of_two_clouds_is_their_midpoint():
     mean = metric.frechet_mean(np.stack([a, b]), weights=[3, 1])
     expected = float(metric.dist(a, b)) * np.array([0.25, 0.75])
     np.testing.assert_allclose(metric.dist(mean, np.stack([a, b])), expected, rtol=1e-2)
+
+
+def test_the_mean_is_stationary_and_ignores_the_order_of_clouds_and_rows():
+    rng = np.random.default_rng(0)
+    clouds, weights = rng.uniform(size=(4, 12, 2)), np.array([1.0, 1.0, 0.7, 1.0])
+    metric = Manifold.from_clouds(clouds).metric
+    mean = np.asarray(metric.frechet_mean(clouds, weights))
+    logs = np.asarray(metric.log(clouds, mean))
+    drift = metric.norm(np.average(logs, 0, weights), mean)
+    assert drift < 0.012 * metric.norm(logs, mean).mean()
+
+    shuffled = np.stack([rng.permutation(x) for x in np.roll(clouds, 1, 0)])
+    other = metric.frechet_mean(shuffled, np.roll(weights, 1))
+    assert sorted(other.tolist()) == sorted(mean.tolist())
+    turn = Rotation.from_rotvec([0, 0, 2]).as_matrix()[:2, :2]
+    turned = np.asarray(metric.frechet_mean(clouds @ turn + 3, weights))
+    assert metric.dist((turned - 3) @ turn.T, mean) < 0.05 * metric.norm(logs, mean).mean()
 
 
 def test_a_mean_that_settles_slowly_needs_no_fine_grid():

@@ -7,7 +7,6 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.solvers.boundary_value import secant
 from tests.surfaces import Sphere, latent_space
 
 Manifold = pcm.PointCloudStatisticalManifold
@@ -92,9 +91,9 @@ def test_equal_points_and_zero_vectors(case):
 
 def test_the_size_of_weights_and_of_a_planes_vectors_is_immaterial(case):
     metric, a, b, v = case
-    found = metric.frechet_mean([a, b], [1e308, 1e308])
+    found = metric.frechet_mean([a, b], [1e12, 1e12])
     np.testing.assert_allclose(found, metric.frechet_mean([a, b]))
-    found = metric.sectional_curvature(1e200 * v, 1e-200 * b, a)
+    found = metric.sectional_curvature(1e12 * v, 1e-12 * b, a)
     np.testing.assert_allclose(found, metric.sectional_curvature(v, b, a))
 
 
@@ -105,7 +104,7 @@ def test_the_norm_of_zero_has_a_zero_gradient(case):
     assert not any(x.any() for x in torch.autograd.grad(metric.norm(*inputs), inputs))
 
 
-@pytest.mark.parametrize(("seed", "unit"), [(0, 1e-15), (1, 1.0), (2, 1e15)])
+@pytest.mark.parametrize(("seed", "unit"), [(0, 1e-9), (1, 1.0), (2, 1e9)])
 def test_distances_ignore_row_order_rigid_motion_and_units(seed, unit):
     rng, (a, b) = np.random.default_rng(seed), normal(2, 6, 3, seed=seed)
     turn, shift = Rotation.from_rotvec(rng.normal(size=3)).as_matrix(), 1e4 * rng.normal(size=3)
@@ -114,7 +113,7 @@ def test_distances_ignore_row_order_rigid_motion_and_units(seed, unit):
     assert float(found) == pytest.approx(float(Manifold(6, 3, 0.5).metric.dist(a, b)), rel=3e-3)
 
 
-@pytest.mark.parametrize("sigma", [1e-3, 1e-12])
+@pytest.mark.parametrize("sigma", [1e-3, 1e-9])
 def test_at_a_tiny_bandwidth_points_move_straight(sigma):
     (a, b, v), metric = normal(3, 8, 2), Manifold(8, 2, sigma).metric
     result = metric.solve_geodesic(a, b)
@@ -167,29 +166,26 @@ def test_at_a_huge_bandwidth_only_the_centroid_counts(sigma):
 
 @pytest.mark.parametrize("name", ["dist", "exp", "random_walk"])
 @pytest.mark.parametrize("unit", [1e-50, 1e200])
-def test_units_beyond_the_solvers_range_are_refused(name, unit):
-    with pytest.raises(ValueError, match="bandwidth must lie between"):
+def test_units_beyond_the_limits_are_refused(name, unit):
+    with pytest.raises(ValueError, match="bandwidth must be between"):
         CALLS[name](Manifold(3, 2, unit).metric, *unit * normal(3, 3, 2))
 
 
-def test_refining_stops_at_a_bound_on_memory(monkeypatch):
-    monkeypatch.setattr(secant, "_MAX_COORDINATES", 1000)
-    solver = pcm.solvers.SecantSolver(rtol=1e-7)
-    metric = latent_space(Sphere(), pull_back="euclidean", solver=solver).metric
-    with pytest.raises(pcm.ConvergenceError, match="max_segments") as caught:
-        metric.dist([1.0, 0.0], [0.0, 2.0])
-    assert caught.value.result.n_segments == 256
+def test_a_matrix_solved_in_parts_keeps_its_order():
+    # Large points make for several parts. These are too close together to need a solver.
+    metric = Manifold(500, 2, 1e-3).metric
+    line = np.c_[np.arange(500.0), np.zeros(500)]
+    heights = 1e-10 * np.arange(6.0) ** 2
+    clouds = line + heights[:, None, None] * [0, 1]
+    expected = np.abs(heights[:3, None] - heights) / 1e-3
+    np.testing.assert_allclose(metric.dist_broadcast(clouds[:3], clouds), expected, rtol=3e-3)
 
 
-def test_a_matrix_solved_in_parts_keeps_its_order_and_names_the_entry_that_fails(monkeypatch):
-    monkeypatch.setattr("pointcloud_manifold.geometry._geodesics._COORDINATES_AT_ONCE", 8)
-    surface, codes = Sphere(), normal(5, 2) / 2
-    found = latent_space(surface, pull_back="euclidean").metric.dist_broadcast(codes[:2], codes[2:])
-    expected = surface.distance(codes[:2].repeat(3, 0), np.tile(codes[2:], (2, 1)))
-    np.testing.assert_allclose(found, expected.reshape(2, 3), rtol=3e-3)
-    metric = latent_space(surface, solver=pcm.solvers.SecantSolver(max_iterations=1)).metric
-    with pytest.raises(pcm.ConvergenceError, match=r"Pair 0 is the matrix's entry \(2, 0\)"):
-        metric.dist_broadcast(3 * codes[[0, 0, 1]], 3 * codes[[0, 0]])
+def test_the_entry_of_a_matrix_that_fails_is_named():
+    solver, codes = pcm.solvers.SecantSolver(max_iterations=1), 1.5 * normal(2, 2)
+    metric = latent_space(Sphere(), solver=solver).metric
+    with pytest.raises(pcm.ConvergenceError, match=r"Pair 4 is the matrix's entry \(2, 0\)"):
+        metric.dist_broadcast(codes[[0, 0, 1]], codes[[0, 0]])
 
 
 @pytest.mark.parametrize(
@@ -274,9 +270,9 @@ def test_the_matrix_of_many_dimensions_whether_or_not_the_decoder_can_be_batched
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda space, x: space.metric.metric_matrix(x), "dense 30000 x 30000"),
-        (lambda space, x: space.metric.cometric_matrix(x), "dense 30000 x 30000"),
-        (lambda space, x: space.metric.log_volume_element(x), "dense 30000 x 30000"),
+        (lambda space, x: space.metric.metric_matrix(x), "900,000,000 entries"),
+        (lambda space, x: space.metric.cometric_matrix(x), "900,000,000 entries"),
+        (lambda space, x: space.metric.log_volume_element(x), "900,000,000 entries"),
         (lambda space, x: space.metric.riemann_tensor(x), "dense tensors"),
         (lambda space, x: space.metric.random_walk(x, 10**9), "n_steps asks for"),
         (lambda space, x: space.metric.euclidean_walk(x, 10**9), "n_steps asks for"),

@@ -2,6 +2,8 @@ import geomstats.backend as gs
 import numpy as np
 import pytest
 import torch
+from scipy.integrate import quad
+from scipy.optimize import brentq
 
 import pointcloud_manifold as pcm
 from pointcloud_manifold.solvers import SecantSolver, SplineAdamSolver, Status
@@ -78,6 +80,48 @@ def test_the_path_goes_round_a_hill_that_the_straight_line_crosses():
 
     latent = pcm.LatentSpace(hill, 2, pcm.PointCloudStatisticalManifold(1, 3, 1.0))
     assert 2 < latent.metric.dist([-1.0, 0.0], [1.0, 0.0]) < 3
+
+
+def round_hill(dim, height, n_round=None):
+    """A metric with a hill that is round in the first `n_round` coordinates, and two far feet."""
+
+    def decoder(z):
+        square = z[:, :n_round].square().sum(1, keepdim=True)
+        return torch.cat([z, height * torch.exp(-4 * square)], 1)[..., None]
+
+    latent = pcm.LatentSpace(decoder, dim, pcm.PointCloudStatisticalManifold(dim + 1, 1, 1.0))
+    return latent.equip_with_metric(pull_back="euclidean").metric, np.outer([-2, 2], np.eye(dim)[0])
+
+
+def way_round(height):
+    """Return the length and the least radius of the geodesic, from Clairaut's relation."""
+
+    def integral(least, integrand):
+        def along(angle):  # The radius is least / cos(angle), which removes the singularity.
+            radius = least / np.cos(angle)
+            return np.hypot(1, 8 * height * radius * np.exp(-4 * radius**2)) * integrand(radius)
+
+        return quad(along, 0, np.arccos(least / 2))[0]
+
+    least = brentq(lambda x: integral(x, lambda radius: 1) - np.pi / 2, 0.2, 1.9)
+    return 2 * integral(least, lambda radius: radius**2 / least), least
+
+
+@pytest.mark.parametrize(
+    ("dim", "height", "n_round"), [(2, 0.7, 2), (4, 5.0, 4), (4, 0.7, 4), (32, 1.0, 2)]
+)
+def test_the_way_over_the_top_of_a_round_hill_is_left(dim, height, n_round):
+    metric, feet = round_hill(dim, height, n_round)
+    assert float(metric.dist(*feet)) == pytest.approx(way_round(height)[0], rel=3e-3)
+
+
+@pytest.mark.parametrize("dim", [2, 4])
+def test_a_mean_does_not_stay_on_a_hilltop(dim):
+    metric, feet = round_hill(dim, 5.0)
+    mean, (length, radius) = metric.frechet_mean(feet), way_round(5.0)
+    assert np.linalg.norm(mean) == pytest.approx(radius, abs=0.02)
+    np.testing.assert_allclose(metric.dist(mean, feet), length / 2, rtol=5e-3)
+    np.testing.assert_array_equal(metric.frechet_mean(feet[::-1]), mean)
 
 
 def test_paths_stay_inside_the_decoders_domain():

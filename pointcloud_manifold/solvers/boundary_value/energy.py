@@ -1,12 +1,22 @@
-"""The discrete energy of paths, as problems for L-BFGS."""
+"""Minimize the discrete energy of paths ``(B, T + 1, dim)`` on one time grid.
 
+The variables of L-BFGS are all of a path's nodes. Its fixed ends stay where they are because the
+preconditioner never moves them.
+"""
+
+import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from pointcloud_manifold.solvers.paths import energy, interpolate
+from pointcloud_manifold.ops.runtime.dispatch import from_host
+from pointcloud_manifold.solvers.lbfgs import Limits, Minimum, minimize
+from pointcloud_manifold.solvers.paths import energy, even_times, interpolate
 from pointcloud_manifold.solvers.protocol import Metric
 
 #: The least and the most damping of the metric. In many dimensions its weak directions turn at
@@ -14,11 +24,15 @@ from pointcloud_manifold.solvers.protocol import Metric
 _DAMPING, _MAX_DAMPING = 1e-3, 0.1
 #: Beyond this, one matrix costs as much as many evaluations of the energy.
 _MANY_DIMENSIONS = 128
+#: The test for a saddle bends a path by enough to add this share to its energy in a flat space.
+_BEND = 0.03
+#: It then descends for at most this many evaluations.
+_TEST_BUDGET = 6
 
 
 @dataclass(frozen=True)
-class _Chains:
-    """The energy's Hessian with the metric frozen along each path: a chain of springs.
+class _Springs:
+    """The energy's Hessian with the metric frozen along each path: that of a chain of springs.
 
     That matrix is block-tridiagonal, and its inverse is two running sums: the tension falls by
     the force at each node, and the springs' stretches add up to the move of the ends. (Rygaard and
@@ -26,120 +40,158 @@ class _Chains:
     recursion.) A matrix of size one stands for a multiple of the identity.
     """
 
-    softness: Tensor  #: (B, K, dim, dim) of each segment in K equal stretches of the path
-    stiffness: Tensor  #: (B, dim, dim) of the whole chain
+    compliance: Tensor  #: (B, K, dim, dim): of one segment, in each of K equal parts of the path
+    stiffness: Tensor  #: (B, dim, dim): of the whole chain
 
     @classmethod
-    def along(cls, metric: Metric, paths: Tensor) -> "_Chains":
-        n_paths, n_nodes, dim = paths.shape
-        n_segments = n_knots = n_nodes - 1
+    def along(cls, metric: Metric, paths: Tensor) -> "_Springs":
+        n_segments, dim = paths.shape[1] - 1, paths.shape[2]
         # Neighbouring segments share a matrix, so that all cost about one evaluation of the energy.
-        fewest = 1 if dim > _MANY_DIMENSIONS else 4
-        while n_knots % 2 == 0 and n_knots > max(fewest, n_segments // dim):
-            n_knots //= 2
-        knots = interpolate(paths, (torch.arange(n_knots).to(paths) + 0.5) / n_knots)
-        blocks = metric.rough_matrix(knots.flatten(0, 1)).unflatten(0, (n_paths, n_knots))
+        n_parts, fewest = n_segments, 1 if dim > _MANY_DIMENSIONS else 4
+        while n_parts % 2 == 0 and n_parts > max(fewest, n_segments // dim):
+            n_parts //= 2
+        middles = interpolate(paths, even_times(paths, 2 * n_parts)[:, 1::2])
+        blocks = metric.rough_matrix(middles.flatten(0, 1)).unflatten(0, (len(paths), n_parts))
+        blocks = blocks.nan_to_num(0.0, 0.0, 0.0)  # Outside the domain only the damping is left.
         diagonal = blocks.diagonal(0, 2, 3)
         typical = diagonal.mean(1, keepdim=True)
         typical = typical + 1e-6 * typical.mean(2, keepdim=True)
         damping = min(_MAX_DAMPING, _DAMPING * max(1, blocks.shape[-1] / 8) ** 2)
         diagonal += damping * (diagonal + torch.where(typical > 0, typical, 1.0))
-        softness = torch.linalg.inv(blocks) / (2 * n_segments)
-        return cls(softness, torch.linalg.inv(softness.sum(1) * (n_segments // n_knots)))
+        compliance = _inverse(blocks) / (2 * n_segments)
+        return cls(compliance, _inverse(compliance.sum(1) * (n_segments // n_parts)))
 
     def load(self, forces: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the stretches under `forces` on the inner nodes, and the pull on a held start."""
-        tension = -torch.nn.functional.pad(forces, (0, 0, 1, 0)).cumsum(1)
-        stretches = _times(tension.unflatten(1, (self.softness.shape[1], -1)), self.softness)
+        """Return the stretches under `forces` on the nodes, and the pull on a fixed start."""
+        tension = forces[:, :1] - forces[:, :-1].cumsum(1)
+        stretches = _times(tension.unflatten(1, (self.compliance.shape[1], -1)), self.compliance)
         return stretches, _times(stretches.sum((1, 2))[:, None], self.stiffness)
 
-    def moves(self, stretches: Tensor, pull: Tensor) -> Tensor:
-        """Return the inner nodes' moves relative to the start, when that takes up `pull`."""
-        return (stretches - _times(pull[:, None], self.softness)).flatten(1, 2)[:, :-1].cumsum(1)
+    def moves(self, stretches: Tensor, pull: Tensor, start: Tensor | None = None) -> Tensor:
+        """Return the moves of all nodes, if the start takes up `pull` and moves by `start`."""
+        stretches = (stretches - _times(pull[:, None], self.compliance)).flatten(1, 2)
+        moves = pad(stretches[:, :-1], (0, 0, 1, 0)).cumsum(1)
+        return pad(moves if start is None else moves + start, (0, 0, 0, 1))
+
+
+def _inverse(matrices: Tensor) -> Tensor:
+    return torch.linalg.inv_ex(matrices).inverse  # Unlike inv, it does not wait for the device.
 
 
 def _times(rows: Tensor, matrices: Tensor) -> Tensor:
     return rows * matrices if matrices.shape[-1] == 1 else rows @ matrices
 
 
-@dataclass(frozen=True)
 class PathEnergy:
-    """The energy of each of the `paths` ``(B, T + 1, dim)``, as a function of its inner nodes."""
+    """The energy of each path between its two fixed ends, as a batch of problems for L-BFGS."""
 
-    metric: Metric
-    paths: Tensor
+    def __init__(self, metric: Metric, paths: Tensor) -> None:
+        self.metric, self.paths, self.springs = metric, paths, _Springs.along(metric, paths)
 
-    @property
-    def start(self) -> Tensor:
-        """The variables of `paths`."""
-        return self.paths[:, 1:-1].flatten(1)
+    def minimize(self, limits: Limits, test_saddles: bool = False) -> Minimum:
+        """Return the minimum that is reached from the paths. Its points are whole paths.
 
-    def nodes(self, rows: Tensor | slice, points: Tensor) -> Tensor:
-        """Return the whole paths for the variables `points`."""
-        inner = points.view(len(points), -1, self.paths.shape[2])
-        return torch.cat([self.paths[rows, :1], inner, self.paths[rows, -1:]], 1)
-
-    def evaluate(self, rows: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the energies and their gradients."""
-        value, gradient = energy(self.metric, self.nodes(rows, points), guarded=True)
-        return value, gradient[:, 1:-1].flatten(1)
-
-    def preconditioner(self, rows: Tensor, points: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """Return the inverse of the Hessian with the metric frozen."""
-        chains = _Chains.along(self.metric, self.nodes(rows, points))
-
-        def inverse(subset: Tensor, vectors: Tensor) -> Tensor:
-            own = chains
-            if len(subset) < len(rows):
-                own = _Chains(chains.softness[subset], chains.stiffness[subset])
-            forces = vectors.view(len(subset), -1, self.paths.shape[2])
-            return own.moves(*own.load(forces)).flatten(1)
-
-        return inverse
-
-
-@dataclass(frozen=True)
-class StarEnergy:
-    """The weighted energy of `paths` from one free centre to fixed ends: a single problem."""
-
-    metric: Metric
-    paths: Tensor
-    weights: Tensor
-
-    @property
-    def start(self) -> Tensor:
-        """The variables of `paths`: the centre, then all inner nodes."""
-        return torch.cat([self.paths[0, 0], self.paths[:, 1:-1].flatten()])[None]
-
-    def nodes(self, points: Tensor) -> Tensor:
-        """Return the whole paths for the variables `points`."""
-        centre, inner = self._split(points)
-        return torch.cat([centre.expand(len(inner), 1, -1), inner, self.paths[:, -1:]], 1)
-
-    def evaluate(self, rows: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the energy and its gradient."""
-        value, gradient = energy(self.metric, self.nodes(points), guarded=True)
-        gradient *= self.weights[:, None, None]
-        gradient = torch.cat([gradient[:, 0].sum(0), gradient[:, 1:-1].flatten()])
-        return (value @ self.weights)[None], gradient[None]
-
-    def preconditioner(self, rows: Tensor, points: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """Return the inverse of the Hessian with the metric frozen."""
-        chains, weights = (
-            _Chains.along(self.metric, self.nodes(points)),
-            self.weights[:, None, None],
+        Descent keeps any symmetry that a path starts with, and so can end on a saddle, such as the
+        way over the top of a round hill. With `test_saddles`, each result is bent in a fixed
+        direction without symmetry, and descends for a few steps. If that takes it below where it
+        was, it descends to the end. Otherwise the result stays exactly as it was.
+        """
+        found = self._descend(self.paths, limits)
+        if not test_saddles:
+            return found
+        # The test ends early once the path has sprung back: when far less is left to gain than one
+        # unstable coordinate would hold of the bend.
+        least = _BEND / min(10 * self.paths.shape[2], 1000)
+        test = Limits(tolerance=least / 2, stall=0.0, patience=math.inf, budget=_TEST_BUDGET)
+        trial = self._descend(found.points + self._bend(found.values), test)
+        found.evaluations += trial.evaluations
+        lower = found.converged & (trial.values < (1 - _BEND / 1000) * found.values)
+        if not lower.any():
+            return found
+        # The other paths get a budget of one evaluation, which leaves them as they are.
+        budget = (limits.budget - found.evaluations).where(lower, 1)
+        paths = trial.points.where(lower[:, None, None], found.points)
+        again = self._descend(paths, dataclasses.replace(limits, budget=budget))
+        converged = again.converged.where(lower, found.converged)
+        return Minimum(
+            again.points, again.values, converged, found.evaluations + again.evaluations * lower
         )
-        softness = torch.linalg.inv((weights * chains.stiffness).sum(0))
 
-        def inverse(subset: Tensor, vectors: Tensor) -> Tensor:
-            on_centre, forces = self._split(vectors)
-            stretches, pull = chains.load(forces / weights)
-            shift = _times(on_centre - (weights * pull).sum(0), softness)
-            moves = shift + chains.moves(stretches, pull + _times(shift, chains.stiffness))
-            return torch.cat([shift, moves.view(1, -1)], 1)
+    def evaluate(self, rows: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the energies, and their gradients at the inner nodes."""
+        values, gradient = energy(self.metric, self._unflatten(points), guarded=True)
+        gradient[:, :: gradient.shape[1] - 1] = 0
+        return values, gradient.flatten(1)
 
-        return inverse
+    def preconditioner(self, rows: Tensor, points: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return the inverse of the Hessian with the metric frozen along the paths `points`."""
+        return self._solver(_Springs.along(self.metric, self._unflatten(points)))
 
-    def _split(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        n_paths, _, dim = self.paths.shape
-        return points[:, :dim], points[0, dim:].view(n_paths, -1, dim)
+    def _solver(self, springs: _Springs) -> Callable[[Tensor, Tensor], Tensor]:
+        def solve(subset: Tensor, forces: Tensor) -> Tensor:
+            own = springs
+            if len(subset) < len(springs.stiffness):
+                own = _Springs(springs.compliance[subset], springs.stiffness[subset])
+            return own.moves(*own.load(self._unflatten(forces))).flatten(1)
+
+        return solve
+
+    def _descend(self, paths: Tensor, limits: Limits) -> Minimum:
+        found = minimize(self, self._flatten(paths), limits, self._solver(self.springs))
+        return dataclasses.replace(found, points=self._unflatten(found.points))
+
+    def _bend(self, energies: Tensor) -> Tensor:
+        """Return an arch for each path, which puts the same energy into each coordinate."""
+        dim, times = self.paths.shape[2], even_times(self.paths)[..., None]
+        noise = from_host(torch.from_numpy(np.random.default_rng(0).normal(size=dim)), times.device)
+        # An arch ``v t (1 - t)`` has the energy |v|^2 / 3, and the stiffness is twice the metric.
+        sizes = 6 * _BEND * energies[:, None] / self.springs.stiffness.diagonal(0, 1, 2)
+        return (sizes.sqrt() * (noise / noise.norm()).to(times))[:, None] * self._arch(times)
+
+    def _arch(self, times: Tensor) -> Tensor:
+        return times * (1 - times)
+
+    def _flatten(self, paths: Tensor) -> Tensor:
+        return paths.flatten(1)
+
+    def _unflatten(self, points: Tensor) -> Tensor:
+        return points.view(-1, *self.paths.shape[1:])
+
+
+class StarEnergy(PathEnergy):
+    """The weighted energy of paths from one free centre to fixed ends: a single problem.
+
+    Each path holds a copy of the centre, and the preconditioner moves all copies alike.
+    """
+
+    def __init__(self, metric: Metric, paths: Tensor, weights: Tensor) -> None:
+        super().__init__(metric, paths)
+        self.weights = weights[:, None, None]
+
+    def evaluate(self, rows: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the energy, and its gradient at the centre and the inner nodes."""
+        values, gradient = energy(self.metric, self._unflatten(points), guarded=True)
+        gradient[:, -1] = 0
+        return values @ self.weights[:, 0], self._flatten(gradient * self.weights)
+
+    def _solver(self, springs: _Springs) -> Callable[[Tensor, Tensor], Tensor]:
+        compliance = _inverse((self.weights * springs.stiffness).sum(0))
+
+        def solve(subset: Tensor, vectors: Tensor) -> Tensor:
+            forces = self._unflatten(vectors)
+            stretches, pull = springs.load(forces / self.weights)
+            shift = _times((forces[:, :1] - self.weights * pull).sum(0), compliance)
+            pull = pull + _times(shift, springs.stiffness)
+            return self._flatten(springs.moves(stretches, pull, shift))
+
+        return solve
+
+    def _bend(self, energies: Tensor) -> Tensor:
+        """Return half an arch for each path, with its top at the centre."""
+        return super()._bend(energies).mean(0)
+
+    def _arch(self, times: Tensor) -> Tensor:
+        return (1 - times.square()) / 2
+
+    def _flatten(self, paths: Tensor) -> Tensor:
+        return paths.reshape(1, -1)

@@ -6,14 +6,14 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.solvers.paths import resample, within_rounding
+from pointcloud_manifold.ops.runtime.chunks import chunk_size
+from pointcloud_manifold.solvers.paths import groups, resample, within_rounding
 from pointcloud_manifold.solvers.protocol import Metric, solving
 from pointcloud_manifold.solvers.result import ConvergenceError, GeodesicResult, Status
 
 #: A reported length is measured with each segment cut into this many.
 SUBDIVISIONS = 4
-#: Pairs are solved together until their metric matrices have this many entries.
-_MATRIX_ENTRIES = 2**22
+#: The most pairs that are solved together.
 _MAX_PAIRS = 64
 _CAUSES = {
     Status.MAX_ITERATIONS: "the energy was still falling at max_iterations",
@@ -45,23 +45,20 @@ class GeodesicSolver(abc.ABC):
 
     def _solve_all(self, metric: Metric, starts: Tensor, ends: Tensor) -> GeodesicResult:
         # Each pair is solved from its lexicographically lower end, so that distances are symmetric.
-        chords = (ends - starts).flatten(1)
-        flip = chords.gather(1, (chords != 0).byte().argmax(1, keepdim=True))[:, 0] < 0
+        chords = ends - starts
+        flip = chords.gather(1, (chords != 0).byte().argmax(1, keepdim=True))[..., None] < 0
         pairs = _reverse_where(flip, torch.stack([starts, ends], 1))
-        moving = ~within_rounding(metric, starts, chords)
-        parts = [((~moving).nonzero()[:, 0], _straight(metric, pairs[~moving]))]
-        rows = moving.nonzero()[:, 0]
-        size = max(1, min(_MAX_PAIRS, _MATRIX_ENTRIES // starts.shape[-1] ** 2))
-        for mask, variant in metric.suited_to(*pairs[rows].unbind(1)) if len(rows) else ():
-            for some in rows[mask].split(size) if mask.any() else ():
-                parts.append((some, self._solve(variant, pairs[some])))
+        tiny = within_rounding(metric, starts, chords)
+        parts = [(rows := tiny.nonzero()[:, 0], _straight(metric, pairs[rows]))]
+        size = min(_MAX_PAIRS, chunk_size(starts.shape[1] ** 2, starts.device))
+        for rows, variant in groups(metric, pairs, ~tiny):
+            parts += [(some, self._solve(variant, pairs[some])) for some in rows.split(size)]
         result = merge(parts)
         result = dataclasses.replace(result, nodes=_reverse_where(flip, result.nodes))
-        failed = (result.status > Status.UNCHECKED).nonzero()[:, 0].tolist()
-        if failed:
+        if len(failed := (result.status > Status.UNCHECKED).nonzero()[:, 0]):
             raise ConvergenceError(
                 f"{len(failed)} of {len(starts)} geodesics did not converge with {self}: "
-                f"for pair {failed[0]}, {_CAUSES[Status(int(result.status[failed[0]]))]}",
+                f"for pair {int(failed[0])}, {_CAUSES[Status(int(result.status[failed[0]]))]}",
                 result,
             )
         return result
@@ -72,7 +69,7 @@ class GeodesicSolver(abc.ABC):
 
 
 def _reverse_where(flip: Tensor, paths: Tensor) -> Tensor:
-    return torch.where(flip.view(-1, *[1] * (paths.ndim - 1)), paths.flip(1), paths)
+    return paths.flip(1).where(flip, paths)
 
 
 def _straight(metric: Metric, pairs: Tensor) -> GeodesicResult:
@@ -83,6 +80,7 @@ def _straight(metric: Metric, pairs: Tensor) -> GeodesicResult:
 
 def merge(parts: list[tuple[Tensor, GeodesicResult]]) -> GeodesicResult:
     """Join results, each for the rows that come with it, on their finest time grid."""
+    parts = [(rows, part) for rows, part in parts if len(rows)] or parts
     n_segments = max(part.nodes.shape[1] for _, part in parts) - 1
     order = torch.cat([rows for rows, _ in parts]).argsort()
     columns = [

@@ -1,89 +1,93 @@
-"""A first path in two or three dimensions: the shortest one on a grid around the chord.
+"""A first path in two or three dimensions: the shortest one on a grid around the straight line.
 
-The straight line can lie in the wrong valley, and no local method leaves it.
+The straight line can lie in the wrong valley of the metric, and no local method leaves that.
 """
 
 import functools
-import itertools
-import math
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import dijkstra
+from scipy.spatial import KDTree
 from torch import Tensor
 
+from pointcloud_manifold.ops.runtime.dispatch import from_host
 from pointcloud_manifold.solvers.paths import measure
 from pointcloud_manifold.solvers.protocol import PullbackMetric
 
-#: By dimension, in grid steps: the chord, the margin beyond its ends, and the margin beside it.
+#: By dimension, in grid steps: the straight line, the margin beyond its ends, and that beside it.
 LAYOUTS = {2: (8, 2, 6), 3: (4, 1, 3)}
-#: The share by which a grid may misjudge the length of its own path.
-_MISJUDGED = 0.25
+#: A plane grid that misjudges the length of its own path by more than this share is made finer.
+_MAX_ERROR = 0.25
+
+
+def shortest_paths(metric: PullbackMetric, pairs: Tensor, n_segments: int) -> tuple[Tensor, bool]:
+    """Return the grid's paths between `pairs` ``(B, 2, dim)``, and whether any is straight."""
+    paths, expected, straight = _search(metric, pairs, n_segments, zoom=1)
+    if pairs.shape[2] == 2:
+        error = (measure(metric, paths, 2).sum(1) - expected).abs()
+        if len(rows := (~(error <= _MAX_ERROR * expected)).nonzero()[:, 0]):
+            paths[rows], _, also_straight = _search(metric, pairs[rows], n_segments, zoom=2)
+            straight |= also_straight
+    return paths, straight
 
 
 @functools.cache
-def _graph(dim: int, zoom: int) -> tuple[NDArray, NDArray, NDArray]:
-    """Return the nodes, in steps from the chord's start, and each edge's two node indices."""
-    chord, beyond, beside = (zoom * size for size in LAYOUTS[dim])
-    axes = [np.arange(-beyond, chord + beyond + 1)] + [np.arange(-beside, beside + 1)] * (dim - 1)
-    nodes = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
-    index = {node: i for i, node in enumerate(map(tuple, nodes.reshape(-1, dim).tolist()))}
-    moves = [
-        move
-        for move in itertools.product(range(-2, 3), repeat=dim)
-        if move > (0,) * dim and math.gcd(*move) == 1 and sum(x * x for x in move) <= 5
-    ]
-    edges = [
-        (i, index[other])
-        for (node, i), move in itertools.product(index.items(), moves)
-        if (other := tuple(x + y for x, y in zip(node, move, strict=True))) in index
-    ]
-    tails, heads = np.array(edges).T
-    return nodes, tails, heads
+def _grid(dim: int, zoom: int) -> tuple[NDArray, NDArray]:
+    """Return the nodes ``(*sizes, dim)`` in steps from the start, and the edges' indices (2, E).
 
-
-def graph_path(metric: PullbackMetric, start: Tensor, end: Tensor, n_segments: int) -> Tensor:
-    """Return ``n_segments + 1`` nodes at even lengths along the shortest path on the grid.
-
-    A plane grid that misjudges the length of that path is too coarse for the valleys: it is halved.
+    Edges join nodes up to a knight's move apart, unless they pass through another node.
     """
-    path, expected = _search(metric, start, end, n_segments, zoom=1)
-    length = float(measure(metric, path[None], 2).sum())
-    if len(start) == 2 and not abs(length - expected) <= _MISJUDGED * expected:
-        path, _ = _search(metric, start, end, n_segments, zoom=2)
-    return path
+    line, beyond, beside = (zoom * size for size in LAYOUTS[dim])
+    axes = [np.arange(-beyond, line + beyond + 1)] + [np.arange(-beside, beside + 1)] * (dim - 1)
+    grid = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
+    nodes = grid.reshape(-1, dim)
+    edges = KDTree(nodes).query_pairs(2.3, output_type="ndarray").T
+    return grid, edges[:, np.gcd.reduce(nodes[edges[1]] - nodes[edges[0]], axis=1) == 1]
 
 
 def _search(
-    metric: PullbackMetric, start: Tensor, end: Tensor, n_segments: int, zoom: int
-) -> tuple[Tensor, float]:
-    dim = len(start)
-    nodes, tails, heads = _graph(dim, zoom)
-    n_steps = zoom * LAYOUTS[dim][0]
-    chord = (end - start) / n_steps
-    frame = torch.linalg.qr(chord[:, None], mode="complete").Q.T * chord.norm()
-    frame[0] = chord
-    matrices = metric.survey(start + start.new_tensor(nodes) @ frame).cpu().numpy()
+    metric: PullbackMetric, pairs: Tensor, n_segments: int, zoom: int
+) -> tuple[Tensor, Tensor, bool]:
+    """Return the paths, their lengths on the grid, and whether any is straight."""
+    starts, dim = pairs[:, :1], pairs.shape[2]
+    (grid, edges), n_steps = _grid(dim, zoom), zoom * LAYOUTS[dim][0]
 
-    nodes, matrices = nodes.reshape(-1, dim), matrices.reshape(-1, dim, dim)
-    moves = nodes[heads] - nodes[tails]
+    def upload(values: NDArray) -> Tensor:
+        return from_host(torch.tensor(values, dtype=pairs.dtype, device="cpu"), pairs.device)
+
+    # The rows of a frame are the grid's steps: one along the straight line, the others across it.
+    along = pairs.diff(dim=1) / n_steps
+    across = torch.linalg.qr(along.mT, mode="complete").Q.mT[:, 1:] * along.norm(2, 2, True)
+    frames, steps = torch.cat([along, across], 1), upload(grid)
+    matrices = [
+        metric.grid_matrices(x + steps @ frame) for x, frame in zip(starts, frames, strict=True)
+    ]
+    nodes, matrices = grid.reshape(-1, dim), torch.stack(matrices).flatten(1, dim).cpu().numpy()
+    found = [_route(nodes, edges, x, n_steps, n_segments) for x in matrices]
+    routes, lengths = map(np.array, zip(*found, strict=True))
+    paths = torch.cat([starts + upload(routes[:, :-1]) @ frames, pairs[:, 1:]], 1)
+    return paths, upload(lengths), not routes[..., 1:].any((1, 2)).all()
+
+
+def _route(
+    nodes: NDArray, edges: NDArray, matrices: NDArray, n_steps: int, n_segments: int
+) -> tuple[NDArray, float]:
+    """Return the shortest route for the metric's `matrices` at the `nodes`, and its length."""
+    moves = nodes[edges[1]] - nodes[edges[0]]
     with np.errstate(invalid="ignore"):
-        squares = np.einsum("ei,seij,ej->se", moves, matrices[[tails, heads],], moves)
-        costs = np.sqrt(squares.clip(0)).mean(0)
-    known = np.isfinite(costs)
-    ceiling = costs[known].max(initial=0.0) or 1.0
-    costs = np.where(known, costs, ceiling * len(nodes)) + 1e-6 * ceiling
-    graph = coo_array((costs, (tails, heads)), shape=(len(nodes),) * 2)
+        costs = np.sqrt(np.einsum("ei,seij,ej->se", moves, matrices[edges], moves).clip(0)).mean(0)
+    # An edge outside the domain costs more than any route inside it, and no edge is free.
+    largest = costs[np.isfinite(costs)].max(initial=0.0) or 1.0
+    costs = np.where(np.isfinite(costs), costs, largest * len(nodes)) + 1e-6 * largest
+    graph = coo_array((costs, tuple(edges)), shape=(len(nodes),) * 2)
 
-    on_chord = np.flatnonzero(~nodes[:, 1:].any(1) & np.isin(nodes[:, 0], (0, n_steps)))
-    distances, before = dijkstra(graph, False, on_chord[0], return_predecessors=True)
-    route = [on_chord[1]]
-    while route[0] != on_chord[0]:
-        route.insert(0, before[route[0]])
-    marks = np.linspace(0, distances[route[-1]], n_segments + 1)
-    columns = [np.interp(marks, distances[route], column) for column in nodes[route].T]
-    path = start + start.new_tensor(np.stack(columns, 1)) @ frame
-    path[-1] = end
-    return path, distances[route[-1]]
+    start, end = np.flatnonzero(~nodes[:, 1:].any(1) & np.isin(nodes[:, 0], (0, n_steps)))
+    distances, predecessors = dijkstra(graph, False, start, return_predecessors=True)
+    route = [end]
+    while route[0] != start:
+        route.insert(0, predecessors[route[0]])
+    marks = np.linspace(0, distances[end], n_segments + 1)
+    return np.stack([np.interp(marks, distances[route], x) for x in nodes[route].T], 1), marks[-1]

@@ -1,8 +1,8 @@
 """The default geodesic solver."""
 
 import math
-import operator
 from dataclasses import dataclass
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -11,27 +11,31 @@ from pointcloud_manifold._validation import check_count, check_positive
 from pointcloud_manifold.solvers.boundary_value import graph
 from pointcloud_manifold.solvers.boundary_value.energy import PathEnergy
 from pointcloud_manifold.solvers.boundary_value.geodesic import SUBDIVISIONS, GeodesicSolver, merge
-from pointcloud_manifold.solvers.lbfgs import Limits, minimize
-from pointcloud_manifold.solvers.paths import measure, resample, respace
+from pointcloud_manifold.solvers.lbfgs import Limits
+from pointcloud_manifold.solvers.paths import measure, resample, respace, rows_where
 from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric
 from pointcloud_manifold.solvers.result import GeodesicResult, Status
 
-_FIRST_SEGMENTS = 8
-SECOND_SEGMENTS = 32
-#: The share of its energy that a path on the first grid may fall short of its minimum.
+#: The segments of the first two time grids. Each later one has twice those of the one before.
+_FIRST_SEGMENTS, SECOND_SEGMENTS = 8, 32
+#: The share of its energy by which a path on the first grid may miss its minimum.
 _FIRST_STALL = 1e-2
 #: A path crosses sharp kinks if its segments' errors are this unevenly spread (2-norm over 1-norm).
 _SHARP = 0.6
-#: The most coordinates of one path. The optimizer holds some thirty arrays of that size.
-_MAX_COORDINATES = 2**24
-_ALWAYS_ALLOWED = 128
+#: Paths are refined up to this many coordinates, since the optimizer holds some thirty arrays of
+#: that size. The second figure is a number of segments that is allowed regardless.
+_MAX_COORDINATES, _ALWAYS_ALLOWED = 2**24, 128
 
 
-def first_paths(metric: Metric, pairs: Tensor) -> Tensor:
-    """Return a first guess of the path between each of the `pairs` ``(B, 2, dim)``."""
-    if isinstance(metric, PullbackMetric) and pairs.shape[-1] in graph.LAYOUTS:
-        return torch.stack([graph.graph_path(metric, a, b, _FIRST_SEGMENTS) for a, b in pairs])
-    return resample(pairs, _FIRST_SEGMENTS)
+def first_paths(metric: Metric, pairs: Tensor) -> tuple[Tensor, bool]:
+    """Return a first guess of the paths between `pairs`, and whether any guess is straight."""
+    if _has_grid_search(metric, pairs):
+        return graph.shortest_paths(metric, pairs, _FIRST_SEGMENTS)
+    return resample(pairs, _FIRST_SEGMENTS), True
+
+
+def _has_grid_search(metric: Metric, pairs: Tensor) -> TypeGuard[PullbackMetric]:
+    return pairs.shape[-1] in graph.LAYOUTS and isinstance(metric, PullbackMetric)
 
 
 def segment_limit(solver: "SecantSolver", size: int) -> int:
@@ -39,13 +43,12 @@ def segment_limit(solver: "SecantSolver", size: int) -> int:
     return min(solver.max_segments, max(_ALWAYS_ALLOWED, _MAX_COORDINATES // size))
 
 
-@dataclass
-class _Level:
+class _Level(NamedTuple):
     """The paths on one time grid."""
 
     nodes: Tensor
-    parts: Tensor  #: their finely measured pieces
-    doubt: Tensor  #: the relative error that this grid may leave in their lengths
+    parts: Tensor  #: the lengths of their finely measured pieces
+    error: Tensor  #: an estimate of the relative error that this grid leaves in their lengths
     sharp: Tensor  #: whether they were seen to cross sharp kinks
     converged: Tensor
     iterations: Tensor
@@ -53,9 +56,6 @@ class _Level:
     @property
     def length(self) -> Tensor:
         return self.parts.sum(1)
-
-    def select(self, rows: Tensor) -> "_Level":
-        return _Level(*(field[rows] for field in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,9 @@ class SecantSolver(GeodesicSolver):
 
     where :math:`X_t` is the cloud at node t. L-BFGS, preconditioned by the energy's Gauss-Newton
     matrix, finds a local minimum. In two and three dimensions it starts from a shortest path on a
-    grid, otherwise from the straight line. An optimizer exploits a coarse path, so the segments
-    are halved until the length holds, and the reported length is measured finer still.
+    grid, otherwise from the straight line, and it checks that it has not stopped on a saddle.
+    Coarse segments can hide part of a path's length, so they are halved until the length stops
+    changing, and the reported length is measured on a finer grid still. See :doc:`/solver`.
 
     Parameters
     ----------
@@ -103,78 +104,90 @@ class SecantSolver(GeodesicSolver):
         rows, level = torch.arange(len(pairs), device=pairs.device), self._start(metric, pairs)
         n_segments, results, rtol = SECOND_SEGMENTS, [], self.rtol or metric.rtol
         while len(rows):
-            # Nodes do not slide over a kink by themselves, so they are spaced evenly anew.
-            coarser = level
-            level = self._relax(metric, respace(level.nodes, level.parts, n_segments), coarser)
-            gain = n_segments / (coarser.nodes.shape[1] - 1) - 1
-            change = (level.length / coarser.length - 1).abs().nan_to_num() / gain
-            holds = (level.doubt <= rtol) & (change <= 2 * rtol)
-            # A path cuts the corner at a sharp kink by more than its errors show.
-            holds &= ~level.sharp | (n_segments * rtol >= 0.25)
-            status = torch.where(level.converged, Status.MAX_SEGMENTS, Status.MAX_ITERATIONS)
-            status[holds & level.converged] = Status.CONVERGED
-            status[~level.length.isfinite()] = Status.NOT_FINITE
-            done = holds | (level.iterations >= self.max_iterations)
+            # The optimizer does not slide nodes over a kink, so they are spaced evenly again.
+            paths, coarser = respace(level.nodes, level.parts, n_segments), level
+            level = self._relax(metric, paths, coarser)
+            refinement = n_segments / (coarser.nodes.shape[1] - 1) - 1
+            change = (level.length / coarser.length - 1).abs().nan_to_num() / refinement
+            accurate = (level.error <= rtol) & (change <= 2 * rtol)
+            # At a sharp kink, a path cuts the corner by more than its segments' errors show.
+            accurate &= ~level.sharp | (n_segments * rtol >= 0.25)
+            status = torch.where(accurate, Status.CONVERGED, Status.MAX_SEGMENTS)
+            status = status.where(level.converged, Status.MAX_ITERATIONS)
+            status = status.where(level.length.isfinite(), Status.NOT_FINITE)
+            done = accurate | (level.iterations >= self.max_iterations)
             done |= 2 * n_segments > segment_limit(self, pairs.shape[-1])
-            if done.any():
-                counts = level.iterations, torch.full_like(rows, n_segments)
-                result = GeodesicResult(level.nodes, level.length, status, *counts)
-                results.append((rows[done], result.map(operator.itemgetter(done))))
-            rows, level, n_segments = rows[~done], level.select(~done), 2 * n_segments
+            ended, left = rows_where(done, ~done)
+            counts = level.iterations, torch.full_like(rows, n_segments)
+            fields = (x[ended] for x in (level.nodes, level.length, status, *counts))
+            results.append((rows[ended], GeodesicResult(*fields)))
+            rows, level, n_segments = rows[left], _Level(*(x[left] for x in level)), 2 * n_segments
         return merge(results)
 
     def _start(self, metric: Metric, pairs: Tensor) -> _Level:
-        """Relax a first guess on the coarsest grid; also the straight line, if clearly shorter."""
-        lines, guesses = resample(pairs, _FIRST_SEGMENTS), first_paths(metric, pairs)
-        level = self._relax(metric, guesses, None)
-        if torch.equal(lines, guesses):
-            return level
-        rows = (measure(metric, lines, SUBDIVISIONS).sum(1) < 0.99 * level.length).nonzero()[:, 0]
-        if len(rows):
-            other = self._relax(metric, lines[rows], None)
-            other.iterations += level.iterations[rows]
-            for field, values in zip(vars(level).values(), vars(other).values(), strict=True):
-                field[rows] = values
+        """Relax the first guesses on the coarsest grid.
+
+        A grid search can miss a narrow valley, so the straight line replaces a guess that ends up
+        clearly longer.
+        """
+        guesses, any_straight = first_paths(metric, pairs)
+        level = self._relax(metric, guesses, test_saddles=any_straight)
+        if _has_grid_search(metric, pairs) and not (any_straight and len(pairs) == 1):
+            lines = resample(pairs, _FIRST_SEGMENTS)
+            shorter = measure(metric, lines, SUBDIVISIONS).sum(1) < 0.99 * level.length
+            if len(rows := shorter.nonzero()[:, 0]):
+                other = self._relax(metric, lines[rows], test_saddles=True)
+                other.iterations.add_(level.iterations[rows])
+                return _Level(
+                    *(x.index_copy(0, rows, y) for x, y in zip(level, other, strict=True))
+                )
         return level
 
-    def _relax(self, metric: Metric, paths: Tensor, coarser: _Level | None) -> _Level:
+    def _relax(
+        self,
+        metric: Metric,
+        paths: Tensor,
+        coarser: _Level | None = None,
+        test_saddles: bool = False,
+    ) -> _Level:
         """Minimize on one time grid, from `paths` that refine those of the `coarser` level."""
-        spent = paths.new_zeros(len(paths), dtype=torch.long)
-        rtol = self.rtol or metric.rtol
+        spent, rtol = paths.new_zeros(len(paths), dtype=torch.long), self.rtol or metric.rtol
         sharp, stall = spent.bool(), paths.new_full((len(paths),), _FIRST_STALL)
-        if coarser is not None:  # There is no use in converging further than the grid can judge.
-            spent, sharp = coarser.iterations, coarser.sharp
-            stall = (coarser.doubt / 4).clamp(max=_FIRST_STALL)
-        # The more dimensions, the longer the tail of small gains.
+        if coarser is not None:  # There is no use in converging further than the grid can resolve.
+            spent, sharp, stall = (
+                coarser.iterations,
+                coarser.sharp,
+                stall.minimum(coarser.error / 4),
+            )
+        # The more dimensions, the longer the tail of small gains. Over sharp kinks, gains come in
+        # bursts with pauses between them.
         tail = min(4, max(1, paths.shape[-1] / 3))
         limits = Limits(
             tolerance=rtol**2 / 8,
             stall=stall.clamp(min=rtol) / tail,
-            patience=torch.where(
-                sharp, 10, round(2 * tail)
-            ),  # Over sharp kinks, progress comes in bursts.
+            patience=torch.where(sharp, 10, round(2 * tail)),
             budget=self.max_iterations - spent,
         )
-        problem = PathEnergy(metric, paths)
-        minimum = minimize(problem, problem.start, limits)
-        nodes = problem.nodes(slice(None), minimum.points)
-        parts = measure(metric, nodes, SUBDIVISIONS)
+        minimum = PathEnergy(metric, paths).minimize(limits, test_saddles)
+        nodes, parts = minimum.points, measure(metric, minimum.points, SUBDIVISIONS)
         length = parts.sum(1)
 
-        # The many small errors of a trained decoder's segments leave a sixth of their sum in the
-        # path's length, and the finer measure cancels most of that. Few large ones leave more.
+        # The error estimate is the largest of three. Many small errors of segments, as on a trained
+        # decoder, leave about a sixth of their sum in the finely measured length. A few large ones
+        # leave more. And the root of the energy exceeds the length if the speed is still uneven.
         errors = parts.unflatten(1, (-1, SUBDIVISIONS)).sum(2) - measure(metric, nodes, 1)
         total, spread = errors.abs().sum(1), errors.norm(dim=1)
         uneven = minimum.values.sqrt() - (length - errors.sum(1))
-        doubt = torch.stack([total / 6, spread / 1.2, uneven]).amax(0) / length
-        doubt = torch.where(length == 0, 0.0, doubt.nan_to_num(math.inf, math.inf))
-        if coarser is not None:  # On the first grid, any error looks lopsided.
+        error = torch.stack([total / 6, spread / 1.2, uneven]).amax(0) / length
+        error = torch.where(length == 0, 0.0, error.nan_to_num(math.inf, math.inf))
+        if coarser is not None:  # On the first grid, the errors are always unevenly spread.
             sharp = sharp | ((spread > _SHARP * total) & (spread > rtol * length / 20))
 
-        # A grid that misjudges the length may have led the path astray: then keep the old one.
-        suspect = (doubt > rtol) & (length > (0 if coarser is None else coarser.length))
-        rows = suspect.nonzero()[:, 0]
-        old = measure(metric, paths[rows], SUBDIVISIONS)
-        astray = old.sum(1) < length[rows] - total[rows].nan_to_num(0.0, 0.0) / SUBDIVISIONS
-        nodes[rows[astray]], parts[rows[astray]] = paths[rows[astray]], old[astray]
-        return _Level(nodes, parts, doubt, sharp, minimum.converged, spent + minimum.evaluations)
+        # A grid that misjudges lengths may have made a path longer. Then the old one is kept.
+        suspect = (error > rtol) & (length > (0 if coarser is None else coarser.length))
+        if len(rows := suspect.nonzero()[:, 0]):
+            old = measure(metric, paths[rows], SUBDIVISIONS)
+            worse = old.sum(1) < length[rows] - total[rows].nan_to_num(0.0, 0.0) / SUBDIVISIONS
+            nodes[rows] = paths[rows].where(worse[:, None, None], nodes[rows])
+            parts[rows] = old.where(worse[:, None], parts[rows])
+        return _Level(nodes, parts, error, sharp, minimum.converged, spent + minimum.evaluations)
