@@ -138,9 +138,9 @@ class CloudMetric:
         n_points, dim = self.shape
         rows = np.tile(np.arange(n_points), (len(starts), 2, 1))
         if not self.landmarks:
-            pairs = torch.stack([starts, ends], 1).unflatten(2, self.shape).numpy(force=True)
+            pairs = torch.stack([starts, ends], 1).unflatten(2, self.shape).detach().cpu().numpy()
             for orders, (a, b) in zip(rows, pairs, strict=True):
-                orders[:] = match_rows(a, b, self.form.frame.numpy(force=True))
+                orders[:] = match_rows(a, b, self.form.frame.detach().cpu().numpy())
         columns = torch.from_numpy(rows[..., None] * dim + np.arange(dim)).flatten(2)
         first, second = dispatch.from_host(columns, starts.device).unbind(1)
         return first, second

@@ -8,6 +8,7 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from pointcloud_manifold._validation import check_count, check_positive
+from pointcloud_manifold.ops.runtime.dispatch import from_host
 from pointcloud_manifold.solvers.boundary_value.geodesic import SUBDIVISIONS, GeodesicSolver
 from pointcloud_manifold.solvers.paths import measure, resample
 from pointcloud_manifold.solvers.protocol import Metric
@@ -79,8 +80,8 @@ class SplineAdamSolver(GeodesicSolver):
         generator = np.random.default_rng(self.random_state)
 
         def spline(times: np.ndarray, derivative: int = 0) -> Tensor:
-            knots = torch.cat([pair[:1], control, pair[1:]])
-            return pair.new_tensor(basis(times, derivative)) @ knots
+            weights = torch.from_numpy(basis(times, derivative)).to(pair.dtype)
+            return from_host(weights, pair.device) @ torch.cat([pair[:1], control, pair[1:]])
 
         for _ in range(self.n_steps):
             times = generator.random(self.n_samples)
