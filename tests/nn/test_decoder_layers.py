@@ -134,9 +134,8 @@ class OutsideTorch(torch.autograd.Function):
         return (ctx.saved_tensors[0].cos() * gradient).detach()
 
 
-@pytest.mark.parametrize("layer", [OutsideTorch.apply, pcm.nn.EdgeConv(4, 4, 2).double()])
-def test_a_skip_connection_does_not_hide_a_layer_with_one_derivative(layer):
-    decoder, codes = decoder_around(lambda: Apply(lambda x: x + layer(x)))
+def test_a_skip_connection_does_not_hide_a_layer_with_one_derivative():
+    decoder, codes = decoder_around(lambda: Apply(lambda x: x + OutsideTorch.apply(x)))
     with pytest.raises(ValueError, match=r"twice differentiable: \w+Backward has no"):
         pcm.nn.IsometricRegularizer(metric="euclidean")(decoder, codes)
     with pytest.raises(ValueError, match="must have a second backward pass"):

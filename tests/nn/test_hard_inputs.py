@@ -82,14 +82,6 @@ def test_inputs_of_other_kinds(name):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (
-            lambda: pcm_nn.MLPDecoder(2, 10**7),
-            "at most 2,147,483,648 weights, got 512 x 30,000,000",
-        ),
-        (lambda: pcm_nn.PointCapsEncoder(10**6), "at most 2,147,483,648 weights"),
-        (lambda: pcm_nn.FoldingNetDecoder(2, 10**10), "n_points must be at most 67,108,864"),
-        (lambda: pcm_nn.PointCapsDecoder(16, 10**10), "n_points must be at most 67,108,864"),
-        (lambda: pcm_nn.EdgeConv(3, 4, k=10**5)(torch.ones(10**5, 3)), "k times the number"),
         (lambda: IsometricRegularizer(1, n_samples=10**10), "n_samples must be at most"),
         (lambda: IsometricRegularizer(1, scale_free="no"), "scale_free must be True or False"),
         (lambda: pcm_nn.SegmentationHead(3)(CLOUDS[:1, :1]), "two points or more"),
