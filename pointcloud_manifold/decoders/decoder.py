@@ -122,7 +122,7 @@ class Decoder:
         self._check_output(rows, clouds)
         return clouds
 
-    def _check_output(self, codes: Tensor, clouds: object) -> None:
+    def _check_output(self, codes: Tensor, clouds: Tensor) -> None:
         found = tuple(clouds.shape) if isinstance(clouds, Tensor) else ()
         if len(found) != 3 or found != (len(codes), *(self.shape or found[1:])):
             expected = (len(codes), *self.shape) if self.shape else f"({len(codes)}, n_points, D)"
@@ -130,6 +130,11 @@ class Decoder:
             raise ValueError(
                 f"decoder must map codes of shape {tuple(codes.shape)} to clouds of shape "
                 f"{expected}, got {found or type(clouds).__name__}{hint if self.shape else ''}"
+            )
+        if not self.trainable and clouds.dtype not in (torch.float32, torch.float64):
+            raise ValueError(
+                f"decoder must return float32 or float64 clouds, got {clouds.dtype}, "
+                "which is too coarse to differentiate: use decoder.float()"
             )
 
     def push_forward(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:

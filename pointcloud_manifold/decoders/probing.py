@@ -91,11 +91,6 @@ def _check_is_a_function(decoder: Decoder, codes: Tensor) -> None:
             f"decoder failed on {decoder.convert(codes).type()} codes of shape "
             f"{tuple(codes.shape)}; is its latent dimension {decoder.dim}? It said: {error}"
         ) from error
-    if clouds.dtype not in (torch.float32, torch.float64):
-        raise ValueError(
-            f"decoder must return float32 or float64 clouds, got {clouds.dtype}, "
-            "which is too coarse to differentiate: use decoder.float()"
-        )
     if not clouds.requires_grad:
         raise ValueError("decoder must be differentiable, but its output has no gradient")
     clouds, again = clouds.detach().nan_to_num()[:-3], again.detach().nan_to_num()

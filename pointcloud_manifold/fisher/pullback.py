@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from pointcloud_manifold.decoders.decoder import Decoder
 from pointcloud_manifold.fisher.form import EuclideanForm, FisherForm, check_matrix_size
-from pointcloud_manifold.ops.runtime import dispatch
 from pointcloud_manifold.ops.runtime.chunks import chunk_size
 
 #: A guess at how many numbers the decoder and the metric hold for each decoded point.
@@ -62,10 +60,6 @@ class Pullback:
         check_matrix_size(*points.shape)
         return self._gram(points, _axes(points))
 
-    def held(self) -> AbstractContextManager[None]:
-        """Return the context in which to differentiate `segments`."""
-        return dispatch.no_autocast()
-
     def match(self, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
         """Return the coordinates of both codes in their own order."""
         order = torch.arange(starts.shape[1], device=starts.device).expand(starts.shape)
@@ -74,14 +68,6 @@ class Pullback:
     def apply(self, points: Tensor, vectors: Tensor) -> Tensor:
         """Return ``G v`` for one vector ``(B, dim)`` at each point."""
         return (self.matrix(points) @ vectors[..., None])[..., 0]
-
-    @torch.no_grad()
-    def solve(self, points: Tensor, covectors: Tensor, guess: Tensor, damping: float) -> Tensor:
-        """Return v with ``G v + damping diag(G) (v - guess) = covectors``."""
-        matrix = self.matrix(points)
-        diagonal = matrix.diagonal(0, 1, 2)
-        damped = matrix + torch.where(diagonal > 0, damping * diagonal, 1.0).diag_embed()
-        return guess + torch.linalg.solve(damped, covectors - (matrix @ guess[..., None])[..., 0])
 
     def segments(self, paths: Tensor, guarded: bool = False) -> Tensor:
         """Return the squared lengths ``(B, T)`` of the segments of `paths` ``(B, T + 1, dim)``."""
@@ -110,8 +96,6 @@ class Pullback:
         steps = torch.gradient(nodes.unflatten(0, grid.shape[:-1]), dim=tuple(range(dim)))
         gram = self._gram_where_defined(nodes, torch.stack(steps, dim).flatten(0, dim - 1))
         return gram.view(*grid.shape, dim).to(grid)
-
-    survey = grid_matrices
 
     def linearize(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the flat clouds ``(B, n D)`` and their Jacobians ``(B, dim, n D)``, as decoded."""
