@@ -104,6 +104,7 @@ class _DampedMetric:
 
     def apply(self, points: Tensor, vectors: Tensor) -> Tensor:
         """Return ``M v`` on clouds. The solvers use a latent metric only through its matrix."""
+        assert self.max_eigenvalue is not None
         return self.core.apply(points, vectors) + self.damping * self.max_eigenvalue * vectors
 
     def matrix(self, points: Tensor) -> Tensor:
@@ -129,7 +130,7 @@ class PymanoptManifold(Manifold):
     def __init__(self, space: OpenSpace, damping: float, generator: np.random.Generator) -> None:
         super().__init__(f"{type(space).__name__} of shape {space.shape}", space.dim)
         self._space, self._metric, self._generator = space, native_metric(space), generator
-        core = self._metric._core
+        core: Any = self._metric._core
         # Solves need a quadrature that is exactly bilinear, as a latent metric's matrix already is.
         core = core.fixed(strict=True) if isinstance(core, CloudMetric) else core
         self._damped = _DampedMetric(core, damping)

@@ -82,7 +82,8 @@ class DampedGaussian:
     def _lanczos(self, metric: InnerProduct, scale: float, points: Tensor, noise: Tensor) -> Tensor:
         """Draw one vector for each row. All dampings share the Krylov space of G and the noise."""
         norms = noise.norm(dim=1, keepdim=True)
-        basis, alphas, betas = [torch.zeros_like(noise), noise / norms], [], [0 * norms]
+        basis, betas = [torch.zeros_like(noise), noise / norms], [0 * norms]
+        alphas: list[Tensor] = []
         while len(alphas) < _MAX_ITERATIONS:
             for _ in range(max(4, len(alphas) // 6)):
                 image = metric.apply(points, basis[-1]) / scale
@@ -100,7 +101,8 @@ class DampedGaussian:
             # The relative residual of the damped linear system bounds the error of the draw.
             if ((betas[-1] * first * last / eigenvalues).sum(1).abs() <= _RTOL).all():
                 weights = norms * (axes @ (first * eigenvalues.rsqrt())[..., None])[..., 0]
-                return sum(w[:, None] * x for w, x in zip(weights.T, basis[1:-1], strict=True))
+                terms = (w[:, None] * x for w, x in zip(weights.T, basis[1:-1], strict=True))
+                return sum(terms, start=basis[0])
         raise ConvergenceError(
             f"a random direction did not reach an error of {_RTOL} in {len(alphas)} products with "
             "the metric"
