@@ -1,31 +1,33 @@
 """The Hellinger distance between the kernel densities of two clouds."""
 
 import functools
-import math
 from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from pointcloud_manifold.distances._chamfer import chamfer
 from pointcloud_manifold.distances._common import as_pairs, root
 from pointcloud_manifold.fisher.placement import make_frame, place
-from pointcloud_manifold.fisher.quadrature.lattice_rule import DEFAULT_RTOL, check_rtol, grid_for
+from pointcloud_manifold.fisher.quadrature.lattice_rule import (
+    DEFAULT_RTOL,
+    check_rtol,
+    device_grid,
+    grid_for,
+    refine_until_accurate,
+)
 from pointcloud_manifold.fisher.quadrature.node_rules import NodeRule, sampled_rule
 from pointcloud_manifold.ops import lattice
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.transforms import opaque
+from pointcloud_manifold.ops.runtime.operators import torch_op
 
-#: Points that are spread at once, which bounds the memory of a batch without gradient.
-_POINTS_AT_ONCE = 2**13
-#: The first lattice serves H^2 down to 10^-4, and down to 10^-2 of what the points' moves allow.
-_FIRST_DECADES = (4, 2)
-#: Below 10^-24, H^2 is rounding error; and spacing is refined as far as for the metric.
-_LAST_DECADES = (24, 10)
+#: A lattice is chosen by two numbers of decades: how far H^2 may lie below one, and how far below
+#: its value for lone points that move as much. Below 10^-24, H^2 is rounding error.
+_FIRST_DECADES, _LAST_DECADES = (2, 2), (24, 10)
 
 
-@opaque
 def hellinger(
     a: Tensor | ArrayLike, b: Tensor | ArrayLike, bandwidth: Any, *, rtol: float = DEFAULT_RTOL
 ) -> Tensor:
@@ -49,7 +51,8 @@ def hellinger(
         The kernel's standard deviation :math:`\sigma`, or its covariance :math:`\Sigma`.
     rtol : float
         The error relative to H itself, for H down to 1e-12. Above three dimensions the integral
-        is sampled, as the metric's is, and this is an empirical target.
+        is sampled, as the metric's is, and this is an empirical target. On other devices than the
+        CPU it holds for H down to 1e-3 in float32, and 1e-6 in float64.
 
     Returns
     -------
@@ -71,56 +74,60 @@ def hellinger(
     0.627
     """
     batch, a, b = as_pairs(a, b)
-    rtol, both = check_rtol(rtol), torch.cat([a, b], 1)
-    (_, n_points, dim), n_first = both.shape, a.shape[1]
-    frame = make_frame(bandwidth, dim, tilted=dim <= 3)
-    if dim <= 3:
-        integrate = functools.partial(_on_lattice, n_first, rtol)
-    else:
-        integrate = functools.partial(_at_nodes, n_first, sampled_rule(dim, n_points, rtol))
-    if len(both) == 0:
-        return both.sum((1, 2)).reshape(batch)
+    frame = make_frame(bandwidth, a.shape[2], a.shape[2] <= 3, a.device)
+    squared = _squared(torch.cat([a, b], 1), frame, a.shape[1], check_rtol(rtol))
+    return root(squared.clamp(max=1)).reshape(batch)
+
+
+@torch_op(lambda both, *_: both.new_empty(len(both)))
+def _squared(both: Tensor, frame: Tensor, n_first: int, rtol: float) -> Tensor:
+    """Return H^2 between the first `n_first` points of `both` ``(B, n + m, D)`` and the rest."""
+    (n_pairs, n_points, dim), dtype = both.shape, both.dtype
+    if n_pairs == 0:
+        return both.sum((1, 2))
     with dispatch.no_autocast():
-        parts = place(both, frame).split(max(1, _POINTS_AT_ONCE // n_points))
-        squared = torch.cat([integrate(part) for part in parts])
-    return root(squared.clamp(max=1)).to(a.dtype).reshape(batch)
+        placed = place(both, frame)
+        if dim > 3:
+            return _at_nodes(n_first, sampled_rule(dim, n_points, rtol), placed).to(dtype)
+        if not dispatch.may_wait(both):
+            return _on_device(n_first, rtol, dtype, placed)
+        attempt = functools.partial(_attempt, n_first, rtol, dtype)
+        return refine_until_accurate(attempt, _FIRST_DECADES, placed).to(dtype)
 
 
-# Below, `both` (B, n + m, D) holds the two clouds of each pair, at unit bandwidth.
-
-
-def _on_lattice(n_first: int, rtol: float, both: Tensor) -> Tensor:
-    """Return H^2, integrating each pair again until its lattice suits its value.
+def _attempt(
+    n_first: int, rtol: float, dtype: torch.dtype, decades: tuple[int, int], both: Tensor
+) -> tuple[Tensor, NDArray]:
+    """Return H^2 on the lattice for `decades`, and the decades that each value needs.
 
     Cutting a mass e off the kernels changes H by up to sqrt(e), so small values need a wide window.
     Values far below what the points' moves could give need a fine spacing, as in the metric.
     """
-    # Lone points that move by d have H^2 = d^2 / 8, and a Chamfer distance of 2 d^2.
-    moves = (chamfer(both.detach()[:, :n_first], both.detach()[:, n_first:]) / 16).clamp(max=1)
-    result = both.new_zeros(len(both))
-    pending = {_FIRST_DECADES: list(range(len(both)))}
-    while pending:
-        decades = min(pending)
-        rows = torch.tensor(pending.pop(decades), device=both.device)
-        grid = grid_for(rtol * 10 ** (1 - decades[1] / 2), rtol**2 / 10 ** decades[0])
-        values = lattice.squared_hellinger(both[rows], n_first, grid)
-        result = result.index_copy(0, rows, values)
-        for row, value, move in torch.stack([rows, values.detach(), moves[rows]], 1).tolist():
-            needed = _decades(value, move, decades)
-            if needed != decades:
-                pending.setdefault(needed, []).append(int(row))
-    return result
-
-
-def _decades(value: float, move: float, so_far: tuple[int, int]) -> tuple[int, int]:
-    """Return by how many powers of ten `value` lies below one, and below `move`."""
-    if value == 0 or move == 0:
-        return so_far
-    window, spacing = (
-        min(last, max(least, math.ceil(math.log10(bound) - math.log10(value))))
-        for bound, least, last in zip((1, move), so_far, _LAST_DECADES, strict=True)
+    grid = grid_for(rtol * 10 ** (1 - decades[1] / 2), rtol**2 / 10 ** decades[0])
+    # Single precision is enough for the large values that the first lattice keeps.
+    dtype = dtype if decades == _FIRST_DECADES else both.dtype
+    values = lattice.squared_hellinger(both, n_first, grid, dtype)
+    found, both = values.detach().double().numpy(), both.detach()
+    bounds = np.ones((len(both), 2))
+    if found.min() < 10.0 ** -decades[1]:
+        # Lone points that move by d have H^2 = d^2 / 8, and a Chamfer distance of 2 d^2.
+        bounds[:, 1] = (chamfer(both[:, :n_first], both[:, n_first:]) / 16).clamp(max=1).numpy()
+    below = np.log10(
+        np.maximum(bounds / np.maximum(found, torch.finfo(dtype).eps ** 2)[:, None], 1)
     )
-    return window, spacing
+    # Clouds with the same points are cut off alike, and need only be redone in double precision.
+    limits = np.where(bounds[:, 1:] > 0, _LAST_DECADES, np.maximum(decades, (3, 2)))
+    return values, np.clip(np.ceil(below).astype(int), decades, limits)
+
+
+def _on_device(n_first: int, rtol: float, dtype: torch.dtype, both: Tensor) -> Tensor:
+    """Return H^2 on one lattice for all values. Double precision resolves smaller ones."""
+    dim = both.shape[2]
+    wide = dim == 3 and dtype == torch.float64
+    grid = grid_for(0.9 * rtol, 1e-12 * rtol) if wide else device_grid(rtol, dim)
+    squared = lattice.squared_hellinger(both, n_first, grid, dtype)
+    # Equal densities differ by rounding, since their terms are added in no fixed order.
+    return squared.masked_fill(squared < (16 * torch.finfo(dtype).eps) ** 2, 0)
 
 
 def _at_nodes(n_first: int, rule: NodeRule, both: Tensor) -> Tensor:

@@ -1,20 +1,28 @@
-"""The trapezoid rule on a lattice, for D <= 3: how fine it must be for a given tolerance.
+"""The trapezoid rule on a lattice, for D <= 3, and how fine it must be for a given tolerance.
 
-It has two errors. *Aliasing* is worst for two points about four bandwidths apart along an axis
-of the lattice, where it is below ``exp(3.1 - 6.9 spacing ** (-2 / 3))`` of the value.
-*Truncation* of the kernels at ``reach`` is about ``0.8 reach exp(-reach ** 2 / 2)`` of the upper
-bound ``|V| ** 2 / n``. Motions that hardly change the density have a value far below that bound,
-so a cloud with such a direction is integrated again, on a finer and wider lattice.
+The rule has two errors. *Aliasing* comes from the spacing. It is worst for two points about four
+bandwidths apart along an axis of the lattice, where it is below
+``exp(3.1 - 6.9 spacing ** (-2 / 3))`` of the value. *Truncation* comes from cutting the kernels off
+at a distance ``reach``, and is about ``0.8 reach exp(-reach ** 2 / 2)`` of the upper bound
+``|V| ** 2 / n``.
 
-In three dimensions few pairs lie along an axis, and the aliasing at different places cancels, so
-large clouds start on a coarse lattice. That is in doubt if the integrand turns out to fill only a
-few places, or if the points keep step with the lattice. Then the error is measured: moving the
-cloud by half a cell turns its sign. A cloud whose value changes is integrated on a fine lattice.
+The CPU starts on a cheap lattice, and integrates a cloud again if the result calls for it:
+
+* A motion that hardly changes the density has a value far below the upper bound. It needs a finer
+  and wider lattice, of a higher *level*.
+* In three dimensions the aliasing at different places cancels, so large clouds start on a *coarse*
+  lattice. It may not cancel if the integrand is concentrated in a few places, or if the points are
+  aligned with the lattice. Then the error is measured by moving the cloud half a cell, which
+  reverses its sign. A cloud whose value changes is integrated on a fine lattice.
+
+Other devices would have to wait for the result to decide that, so they take one fine lattice.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,26 +31,26 @@ from torch import Tensor
 
 from pointcloud_manifold._validation import check_positive
 from pointcloud_manifold.ops import lattice
+from pointcloud_manifold.ops.runtime import dispatch
 
 DEFAULT_RTOL = 5e-3
 MIN_RTOL = 1e-8
-#: Level ``j`` serves values down to ``_FIRST_SHARE / 10 ** j`` of their upper bound.
-_FIRST_SHARE = 0.02
-_LAST_LEVEL = 8
-_SHARES = _FIRST_SHARE / 10.0 ** np.arange(_LAST_LEVEL)
-#: Clouds of this many points start on the lattice whose aliasing is this many times `rtol`.
+#: Level ``j`` is accurate for values down to ``SHARES[j]`` of their upper bound.
+SHARES = 0.02 / 10.0 ** np.arange(9)
+#: Clouds of this many points start on the coarse lattice.
 _MANY_POINTS = 128
+#: Its worst aliasing is this many times `rtol`.
 _CANCELLATION = 8.4
-#: It cancels if the integrand fills this many cubic bandwidths, as that of 12 lone points does.
+#: Aliasing cancels if the integrand fills this many cubic bandwidths, as 12 lone points do.
 _MIN_VOLUME = 700
 #: A motion is local if its integrand fills under this share of the density's volume, and under
-#: `_MIN_VOLUME` divided by it. Its points may keep step though the cloud's do not.
+#: `_MIN_VOLUME` divided by it. The points that it moves may be aligned even if the cloud is not.
 _LOCAL = 0.3
-#: Shifts in cells. The first is blind to pairs along the diagonal of a cell's face, whose aliasing
-#: counts only in a local motion, or in one that fills less than this.
+#: The shifts, in cells, that measure the error. The first misses pairs along the diagonal of a
+#: cell's face. Those only matter in a local motion, or in one that fills less than this volume.
 _SHIFTS, _PAIR_VOLUME = ((0.5, 0.5, 0.5), (0.5, 0.25, 0.0)), 160
 #: A shift may change a value by this share of `rtol`.
-_STEADY = 0.25
+_MAX_CHANGE = 0.25
 _COARSEST = lattice.Grid(spacing=1.15, window=8)
 _MAX_WINDOW = 120
 
@@ -54,19 +62,24 @@ def check_rtol(rtol: float) -> float:
     return float(rtol)
 
 
-def smallest_share(level: int) -> float:
-    """Return the share of its upper bound down to which `level` serves a value."""
-    return _FIRST_SHARE / 10**level
+def choose_grid(rtol: float, coarse: bool, level: int) -> lattice.Grid:
+    """Return the cheapest lattice that meets `rtol` at `level`."""
+    aliasing = rtol * (_CANCELLATION if coarse else 0.5) / 10 ** (level / 2)
+    return grid_for(aliasing, rtol * (1.0 if coarse else 0.5) * float(SHARES[level]))
+
+
+def device_grid(rtol: float, dim: int) -> lattice.Grid:
+    """Return the one lattice for all clouds and motions, on devices other than the CPU.
+
+    In one and two dimensions the last level is cheap enough. In three, small values suffer far more
+    from truncation than from aliasing, so the window is wide and the spacing just meets `rtol`.
+    """
+    if dim < 3:
+        return choose_grid(rtol, False, len(SHARES) - 1)
+    return grid_for(0.9 * rtol, 1e-5 * rtol)
 
 
 @functools.lru_cache(maxsize=256)
-def choose_grid(rtol: float, cancels: bool, level: int) -> lattice.Grid:
-    """Return the cheapest lattice that meets `rtol` at `level`."""
-    aliasing = rtol * (_CANCELLATION if cancels else 0.5) / 10 ** (level / 2)
-    truncation = rtol * (1.0 if cancels else 0.5) * smallest_share(level)
-    return grid_for(aliasing, truncation)
-
-
 def grid_for(aliasing: float, truncation: float) -> lattice.Grid:
     """Return the cheapest lattice whose two errors are at most those given."""
     reach = 5.0
@@ -75,6 +88,21 @@ def grid_for(aliasing: float, truncation: float) -> lattice.Grid:
     spacing = min(_COARSEST.spacing, (6.9 / (3.1 - math.log(min(aliasing, 1.0)))) ** 1.5)
     spacing = max(spacing, 2 * reach / _MAX_WINDOW)
     return lattice.Grid(spacing, min(_MAX_WINDOW, max(8, math.ceil(2 * reach / spacing))))
+
+
+def refine_until_accurate(
+    attempt: Callable[..., tuple[Tensor, NDArray]], setting: tuple[int, int], *batch: Tensor
+) -> Tensor:
+    """Return the values of ``attempt(setting, *batch)``, each at the setting that it needs.
+
+    `attempt` returns values for a batch, and the setting ``(B, 2)`` that each of them needs.
+    """
+    values, needed = attempt(setting, *batch)
+    for other in sorted(set(map(tuple, needed[(needed != setting).any(1)].tolist()))):
+        rows = torch.as_tensor(np.flatnonzero((needed == other).all(1)), device=values.device)
+        again = refine_until_accurate(attempt, other, *(x[rows] for x in batch))
+        values = again if len(rows) == len(values) else values.index_copy(0, rows, again.to(values))
+    return values
 
 
 @dataclass(frozen=True)
@@ -86,6 +114,8 @@ class LatticeRule:
     refine: bool = True
     #: Whether aliasing may be left to cancel among many points.
     cancels: bool = True
+    #: Whether devices other than the CPU take one lattice instead of refining.
+    _never_waits: ClassVar = True
 
     def gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the m directions."""
@@ -99,7 +129,7 @@ class LatticeRule:
         """Return ``H``, for directions whose rows `frame` multiplies.
 
         All entries share one lattice, which keeps H semi-definite: that of `apply` if the rule
-        does not refine, and else one that serves the motions of single points.
+        does not refine, and else one that is accurate for the motions of single points.
         """
         grid = choose_grid(self.rtol, self._starts_coarse(cloud) and not self.refine, 0)
         return lattice.matrix(cloud, grid, frame, dtype)
@@ -108,64 +138,46 @@ class LatticeRule:
         return self.cancels and cloud.shape[2] == 3 and cloud.shape[1] >= _MANY_POINTS
 
     def _integrate(self, cloud: Tensor, vectors: Tensor, gram: bool) -> Tensor:
-        """Integrate each cloud again, until its lattice suits what came out."""
+        if self.refine and self._never_waits and not dispatch.may_wait(cloud):
+            grid = device_grid(self.rtol, cloud.shape[2])
+            return (lattice.gram if gram else lattice.apply)(cloud, vectors, grid)[0]
+        first = self._starts_coarse(cloud), 0
         if not self.refine:
-            return self._evaluate(cloud, vectors, gram, self._starts_coarse(cloud), 0).values
-        result = cloud
-        pending = {(0, self._starts_coarse(cloud)): np.arange(len(cloud))}
-        while pending:
-            level, cancels = min(pending, key=lambda key: (not key[1], key[0]))
-            rows = pending.pop((level, cancels))
-            values, needed, cancelled = self._attempt(
-                _take(cloud, rows), _take(vectors, rows), gram, cancels, level
-            )
-            if len(rows) < len(cloud):
-                values = result.index_copy(0, torch.as_tensor(rows, device=cloud.device), values)
-            result = values
-            for index in ((needed > level) | (cancelled != cancels)).nonzero()[0]:
-                key = max(level, int(needed[index])), bool(cancelled[index])
-                pending[key] = np.union1d(pending.get(key, rows[:0]), rows[index])
-        return result
-
-    def _attempt(
-        self, cloud: Tensor, vectors: Tensor, gram: bool, cancels: bool, level: int
-    ) -> tuple[Tensor, NDArray, NDArray]:
-        """Return the values, the level that each cloud needs, and whether its aliasing cancels."""
-        values, nodes = self._evaluate(cloud, vectors, gram, cancels, level)
-        result, cloud, vectors = values.detach(), cloud.detach(), vectors.detach()
-        n_clouds, m, n_points, _ = vectors.shape
-        diagonal = result.diagonal(0, 1, 2) if gram else (result * vectors).sum((2, 3))
-        found = [diagonal, torch.linalg.vector_norm(vectors, dim=(2, 3))]
-        grid = choose_grid(self.rtol, cancels, level)
-        if cancels:
-            found += [nodes, lattice.keeps_step(cloud, grid.spacing)[:, None]]
-        table = torch.cat(found, 1).cpu().numpy()  # One copy, as each waits for the device.
-        squares, norms = table[:, :m], table[:, m : 2 * m]
-        with np.errstate(over="ignore"):
-            bounds = norms * norms / n_points
-        needed = (squares[..., None] < bounds[..., None] * _SHARES).sum(2).max(1)
-        cancelled = np.full(n_clouds, cancels)
-        if cancels:
-            volumes = table[:, 2 * m : -1] * grid.spacing**3
-            least = np.where(norms > 0, volumes[:, 1:], np.inf).min(1)
-            local = least < np.minimum(_LOCAL * volumes[:, 0], _MIN_VOLUME / _LOCAL)
-            in_step = table[:, -1] > 0
-            doubts = local | in_step | (least < _MIN_VOLUME), local | (least < _PAIR_VOLUME)
-            for shift, doubted in zip(_SHIFTS, doubts, strict=True):
-                if len(rows := np.flatnonzero(doubted & cancelled & (needed <= level))):
-                    moved = _take(cloud, rows) + cloud.new_tensor(shift) * grid.spacing
-                    again = lattice.gram(moved, _take(vectors, rows), grid).values
-                    cancelled[rows] = np.isclose(
-                        again.diagonal(0, 1, 2).cpu().numpy(), squares[rows], _STEADY * self.rtol, 0
-                    ).all(1)
-        return values, needed, cancelled
+            return self._evaluate(cloud, vectors, gram, *first)[0]
+        return refine_until_accurate(functools.partial(self._attempt, gram), first, cloud, vectors)
 
     def _evaluate(
-        self, cloud: Tensor, vectors: Tensor, gram: bool, cancels: bool, level: int
-    ) -> lattice.Integral:
-        form = lattice.gram if gram else lattice.apply
-        return form(cloud, vectors, choose_grid(self.rtol, cancels, level))
+        self, cloud: Tensor, vectors: Tensor, gram: bool, coarse: bool, level: int
+    ) -> tuple[Tensor, ...]:
+        grid = choose_grid(self.rtol, coarse, level)
+        return (lattice.gram if gram else lattice.apply)(cloud, vectors, grid)
 
-
-def _take(batch: Tensor, rows: NDArray) -> Tensor:
-    return batch if len(rows) == len(batch) else batch[torch.as_tensor(rows, device=batch.device)]
+    def _attempt(
+        self, gram: bool, setting: Any, cloud: Tensor, vectors: Tensor
+    ) -> tuple[Tensor, NDArray]:
+        """Return the values, and for each cloud whether it may stay coarse and its level."""
+        coarse, level = setting
+        values, *nodes = self._evaluate(cloud, vectors, gram, coarse, level)
+        result, cloud, vectors = values.detach(), cloud.detach(), vectors.detach()
+        squares = (
+            (result.diagonal(0, 1, 2) if gram else (result * vectors).sum((2, 3))).cpu().numpy()
+        )
+        norms = torch.linalg.vector_norm(vectors, dim=(2, 3)).cpu().double().numpy()
+        thresholds = (norms * norms / cloud.shape[1])[..., None] * SHARES[:-1]
+        needed = np.maximum(level, (squares[..., None] < thresholds).sum(2).max(1))
+        stays = np.full(len(cloud), bool(coarse))
+        if coarse:
+            grid = choose_grid(self.rtol, True, level)
+            volumes = nodes[0].detach().numpy() * grid.spacing**3
+            least = np.where(norms > 0, volumes[..., 1], np.inf).min(1)
+            local = least < np.minimum(_LOCAL * volumes[:, 0, 0], _MIN_VOLUME / _LOCAL)
+            aligned = lattice.is_aligned(cloud, grid.spacing)
+            suspects = local | aligned | (least < _MIN_VOLUME), local | (least < _PAIR_VOLUME)
+            for shift, suspect in zip(_SHIFTS, suspects, strict=True):
+                if len(rows := np.flatnonzero(suspect & stays & (needed == level))):
+                    moved = cloud[rows] + cloud.new_tensor(shift) * grid.spacing
+                    again = lattice.gram(moved, vectors[rows], grid)[0].diagonal(0, 1, 2).numpy()
+                    stays[rows] = np.isclose(again, squares[rows], _MAX_CHANGE * self.rtol, 0).all(
+                        1
+                    )
+        return values, np.stack([stays, needed], 1)

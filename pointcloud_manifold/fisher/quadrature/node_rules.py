@@ -1,4 +1,4 @@
-r"""Quadratures for the Fisher metric whose nodes hang on the cloud's own points.
+r"""Quadratures for the Fisher metric whose nodes lie around the cloud's own points.
 
 At unit bandwidth, the metric is an expectation under the cloud's density :math:`p`:
 
@@ -24,13 +24,13 @@ from pointcloud_manifold._validation import check_positive
 from pointcloud_manifold.ops.neighbors import nodes
 from pointcloud_manifold.ops.neighbors.pairs import BlockFunction, Pairs, Side, negligible_beyond
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.fused_forms import FusedForm
+from pointcloud_manifold.ops.runtime.forms import DeviceForm, Form, by_definition, inner_products
+from pointcloud_manifold.ops.runtime.inputs import constant_on
 
 #: Offsets evaluated together against a point's neighbours.
 _OFFSETS_AT_ONCE = 512
-#: Up to this many directions, each point keeps its own share of the Gram matrix, and the CPU's
-#: kernel is faster than matrix products.
-_MAX_DIRECT_GRAM = 16
+#: Up to this many directions, the CPU's kernel is faster than the definition's matrix products.
+_MAX_FUSED = 16
 #: Limits on the sampled rule's offsets, and on its nodes for one cloud.
 _MIN_OFFSETS = 2**9
 _MAX_OFFSETS = 2**18
@@ -61,17 +61,19 @@ class NodeRule:
 
     def gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the m directions."""
-        fused = self._fused(cloud, vectors)
-        return fused.gram(cloud, vectors)[0] if fused else self._gram(cloud, vectors)
+        form = self._form(cloud, vectors)
+        return form.gram(cloud, vectors)[0] if form else self._gram(cloud, vectors)
 
     def apply(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return ``H v`` for each direction, of shape ``(B, m, n, D)``."""
-        fused = self._fused(cloud, vectors)
-        return fused.apply(cloud, vectors)[0] if fused else self._apply(cloud, vectors)
+        form = self._form(cloud, vectors)
+        return form.apply(cloud, vectors)[0] if form else self._apply(cloud, vectors)
 
-    def _fused(self, cloud: Tensor, vectors: Tensor) -> FusedForm | None:
-        """Return the short cut for values and first derivatives, where there is one."""
-        if not dispatch.uses_numba(cloud) or vectors.shape[1] > _MAX_DIRECT_GRAM:
+    def _form(self, cloud: Tensor, vectors: Tensor) -> Form | None:
+        """Return the fused kernel for values and first derivatives, where there is one."""
+        if dispatch.uses_triton(cloud) and self.offsets is None and not self._sigmoid:
+            return DeviceForm(self._all_pairs, self._gram, self._apply)
+        if not dispatch.uses_numba(cloud) or vectors.shape[1] > _MAX_FUSED:
             return None
         _, n_points, dim = cloud.shape
         offsets = np.zeros((1, dim)) if self.offsets is None else np.ascontiguousarray(self.offsets)
@@ -82,38 +84,26 @@ class NodeRule:
         kernel = functools.partial(
             nodes.fused_pass, around, pairs, None if anchors is cloud else anchors
         )
-        return FusedForm(kernel, self._gram, self._apply)
+        return Form(kernel, self._gram, self._apply, max_gram=_MAX_FUSED)
+
+    def _all_pairs(self, cloud: Tensor, vectors: Tensor, pull: bool) -> tuple[Tensor, ...]:
+        plain = functools.partial(by_definition, self._gram, cloud[0].numel(), pull=pull)
+        name = "neighbors._all_pairs_triton:estimate"
+        return dispatch.run_triton(name, (pull,), plain, cloud, vectors)
 
     def _gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
-        n_clouds, n_vectors = vectors.shape[:2]
-        if n_vectors <= _MAX_DIRECT_GRAM:
-            shares = self._sum(cloud, vectors, gram=True)
-            gram = shares.view(n_vectors, n_vectors, n_clouds, -1).sum(-1).permute(2, 0, 1)
-        else:
-            images = self._images(cloud, vectors).flatten(2)
-            with dispatch.no_autocast():
-                gram = images @ vectors.flatten(2).to(cloud.dtype).mT
-        return ((gram + gram.mT) / 2).to(vectors.dtype)
+        return inner_products(vectors, self._images(cloud, vectors))
 
     def _apply(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         return self._images(cloud, vectors).to(vectors.dtype)
 
     def _images(self, cloud: Tensor, vectors: Tensor) -> Tensor:
-        images = self._sum(cloud, vectors, gram=False)
-        return images.unflatten(-1, cloud.shape[:2]).permute(2, 0, 3, 1).contiguous()
-
-    def _sum(self, cloud: Tensor, vectors: Tensor, gram: bool) -> Tensor:
-        """Return each point's share of the Gram matrix ``(m, m, B n)``, or H v ``(m, D, B n)``."""
-        _, n_vectors, _, dim = vectors.shape
+        """Return ``H v`` in the cloud's dtype."""
+        _, m, _, dim = vectors.shape
         fields = vectors.permute(1, 3, 0, 2).flatten(2).to(cloud.dtype).contiguous()
-        per_node = max(n_vectors, 1) * (dim + 1)
-        block: BlockFunction
-        side: Side
-        if gram:
-            block, side, shape = _block_gram, "target", (n_vectors, n_vectors)
-        else:
-            block, side, shape = _block_images, "source", (n_vectors, dim)
-        return self.total(block, cloud, fields, (side, shape), vectors.dtype, per_node)
+        output: tuple[Side, tuple[int, ...]] = "source", (m, dim)
+        images = self.total(_block_images, cloud, fields, output, vectors.dtype, m * (dim + 1))
+        return images.unflatten(-1, cloud.shape[:2]).permute(2, 0, 3, 1).contiguous()
 
     def total(
         self,
@@ -131,10 +121,8 @@ class NodeRule:
         holds `per_node` numbers for each node.
         """
         anchors, reach = self._anchors(cloud, precision)
-        weights = cloud.new_tensor(self.weights / cloud.shape[1]).split(_OFFSETS_AT_ONCE)
-        offsets: tuple[Tensor | None, ...] = (None,)
-        if self.offsets is not None:
-            offsets = cloud.new_tensor(self.offsets).split(_OFFSETS_AT_ONCE)
+        weights = _in_groups(self.weights / cloud.shape[1], cloud)
+        offsets = (None,) if self.offsets is None else _in_groups(self.offsets, cloud)
         side, shape = output
         pairs = Pairs(
             anchors,
@@ -168,8 +156,8 @@ class NodeRule:
         return math.sqrt(np.einsum("kd,kd->k", self.offsets, self.offsets).max())
 
     def _anchors(self, cloud: Tensor, precision: torch.dtype) -> tuple[Tensor, float]:
-        """Return the points that the nodes hang on, and how far their neighbours reach."""
-        # A node needs all neighbours that weigh beside its own point.
+        """Return the points around which the nodes lie, and how far their neighbours reach."""
+        # A node needs all neighbours that are not negligible beside its own point.
         radius = self._radius
         return cloud, radius + math.hypot(radius, negligible_beyond(cloud.shape[1], precision))
 
@@ -181,6 +169,11 @@ class NodeRule:
             offsets = offsets.expand(len(padding), -1, -1)
             exponents = torch.baddbmm(exponents, -offsets, steps.transpose(0, 1))
         return exponents.softmax(-1)
+
+
+def _in_groups(table: np.ndarray, like: Tensor) -> tuple[Tensor, ...]:
+    """Return a table of the nodes in groups, in the dtype and on the device of `like`."""
+    return constant_on(torch.from_numpy(table).to(like.dtype), like.device).split(_OFFSETS_AT_ONCE)
 
 
 # The functions below see a block of G points, each with S neighbours and M nodes: offsets (M, D),
@@ -195,11 +188,6 @@ def _scores(offsets: Tensor | None, shares: Tensor, steps: Tensor, fields: Tenso
     columns = torch.cat([fields, along_steps[:, None]], 1)
     means = (shares @ columns.flatten(0, 1).permute(1, 2, 0)).unflatten(-1, columns.shape[:2])
     return (means * _with_ones(offsets)[:, None]).sum(-1)
-
-
-def _block_gram(offsets: Tensor | None, weights: Tensor, *block: Tensor) -> tuple[Tensor]:
-    scores = _scores(offsets, *block)
-    return (((scores.mT * weights) @ scores).permute(1, 2, 0),)
 
 
 def _block_images(
@@ -292,7 +280,7 @@ def _sobol_rule(dim: int, n_offsets: int) -> NodeRule:
 
     # Sobol points are multiples of 2^-30: move them off zero, to the middle of their cells.
     normal = norm.ppf(qmc.Sobol(dim, bits=30, seed=0).random(n_offsets // 2) + 2.0**-31)
-    # Scores are largest in the tails, so sample a wider normal and weigh it back.
+    # Scores are largest in the tails, so sample a wider normal and correct by importance weights.
     widening = 1 + 0.8 / dim
     weights = np.exp((1 - widening**2) / 2 * np.square(normal).sum(axis=1))
     weights /= weights.sum()

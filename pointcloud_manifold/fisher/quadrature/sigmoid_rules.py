@@ -16,16 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.fisher._kernels import log_mass, sigmoid_and_slope, sigmoid_reach
-from pointcloud_manifold.fisher.quadrature.lattice_rule import LatticeRule, smallest_share
+from pointcloud_manifold.fisher.kernels import log_mass, sigmoid_and_slope, sigmoid_reach
+from pointcloud_manifold.fisher.quadrature.lattice_rule import SHARES, LatticeRule
 from pointcloud_manifold.fisher.quadrature.node_rules import NodeRule
 from pointcloud_manifold.ops import lattice
 
 #: Nodes along a side of a tile, in one, two and three dimensions. A tile's nodes share neighbours.
 _TILE = {1: 8, 2: 6, 3: 4}
-#: Spacings are multiples of this, so that tiles lie exactly in place up to the extent below.
+#: Spacings are multiples of this, so that the tiles' positions are exact far from the origin.
 _QUANTUM = 2.0**-6
-_MAX_EXTENT = 2.0**46
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +35,7 @@ class SigmoidNodes(NodeRule):
 
     @classmethod
     def like(cls, gaussian: NodeRule) -> "SigmoidNodes":
-        """Move the nodes of a Gaussian rule along their rays, and weigh them anew."""
+        """Move the nodes of a Gaussian rule along their rays, and recompute their weights."""
         from scipy.special import gammaincc, gammainccinv  # Slow to import, and only needed here.
 
         if gaussian.offsets is None:
@@ -65,12 +64,6 @@ class _Tiles(NodeRule):
     _power: ClassVar = 1
 
     def _anchors(self, cloud: Tensor, precision: torch.dtype) -> tuple[Tensor, float]:
-        extent = float(cloud.detach().abs().max())
-        if extent > _MAX_EXTENT:
-            raise ValueError(
-                f"bandwidth is too small for the cloud, which spans {extent:.3g} bandwidths: "
-                f"expected at most {_MAX_EXTENT:.3g} for the sigmoid kernel"
-            )
         return lattice.cover(cloud[0], self.width, self.reach)[None], self.reach
 
     def _shares(self, offsets: Tensor | None, padding: Tensor, steps: Tensor) -> Tensor:
@@ -111,12 +104,15 @@ def _tiles(dim: int, error: float) -> _Tiles:
 class SigmoidLatticeRule(LatticeRule):
     """The trapezoid rule for the sigmoid kernel, for D <= 3."""
 
+    #: The number of its nodes depends on the cloud, so the host waits for the device in any case.
+    _never_waits: ClassVar = False
+
     def _starts_coarse(self, cloud: Tensor) -> bool:
         return False
 
     def _evaluate(
-        self, cloud: Tensor, vectors: Tensor, gram: bool, cancels: bool, level: int
-    ) -> lattice.Integral:
-        rule = _tiles(cloud.shape[2], self.rtol * smallest_share(level))
+        self, cloud: Tensor, vectors: Tensor, gram: bool, coarse: bool, level: int
+    ) -> tuple[Tensor, ...]:
+        rule = _tiles(cloud.shape[2], self.rtol * float(SHARES[level]))
         parts = map(rule.gram if gram else rule.apply, cloud.split(1), vectors.split(1))
-        return lattice.Integral(torch.cat(list(parts)), cloud.new_empty((len(cloud), 0)))
+        return (torch.cat(list(parts)),)

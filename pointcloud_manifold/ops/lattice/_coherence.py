@@ -1,68 +1,47 @@
-"""Whether a cloud's points keep step with a lattice, as those of a grid or of flat faces can.
+"""Detect clouds whose points are aligned with a lattice, as those of a grid or flat faces can be.
 
-A point has the phase ``exp(2 pi i x / spacing)`` along each axis. Over a block of space, the
-phases' squared sum is the number of points plus the cosines of all their pairs. Small blocks show
-points that drift out of step across the cloud, and large ones points that lie far apart. Two
-close faces in opposite phases hide each other, so large blocks also sum the phases' squares.
+The lattice's aliasing errors cancel between points that lie at random places within its cells, and
+add up between points that lie at the same place. So this is a test of phase coherence. A point has
+the phase ``exp(2 pi i x / spacing)`` along each axis. Over a block of space, the squared sum of the
+phases is the number of points plus the cosines of all their pairs. Small blocks detect alignment
+that drifts across the cloud, and large ones alignment between distant points. Two close faces in
+opposite phases cancel in that sum, so large blocks also sum the squared phases.
 """
 
 import math
-from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pointcloud_manifold.ops.runtime import dispatch
 from pointcloud_manifold.ops.runtime.jit import jit
 
 #: Places within a cell are rounded to 2^4 phases. The smallest blocks have 2^2 cells a side.
 _PHASES, _BLOCK_SHIFT = 16, 6
 _TURNS = np.arange(_PHASES) * (2 * math.pi / _PHASES)
 _CIRCLE = np.exp(1j * np.outer(_TURNS, [1, 2])).view(float).astype(np.float32)
-#: A block sums a row of the circle for each axis, and then its points.
+#: A block has four sums for each axis (the phase and its square, real and imaginary), and a count.
 _COLUMNS = 13
 #: Blocks repeat after eight, and are numbered so that each run of eight forms a larger block.
 _ORDER = np.array([0, 1, 8, 9, 64, 65, 72, 73])
 _SIZES = 4
-#: Points in step exceed random ones by this many standard deviations, and by this share of pairs.
+#: Aligned points exceed random ones by this many standard deviations, and by this share of pairs.
 _DEVIATIONS, _SHARE = 4.0, 0.05**2
 
 
-@dispatch.uncompiled
-def keeps_step(clouds: Tensor, spacing: float) -> Tensor:
-    """Return, for clouds ``(B, n, 3)``, whether neighbours share a place between lattice planes."""
-    squares: Any
-    if dispatch.uses_numba(clouds):
-        squares = np.zeros((len(clouds), _SIZES, _COLUMNS))
-        _square_sums(clouds.contiguous().numpy(), _PHASES / spacing, squares)
-    else:
-        squares = _square_sums_in_torch(clouds, _PHASES / spacing)
+def is_aligned(clouds: Tensor, spacing: float) -> NDArray:
+    """Return, for CPU clouds ``(B, n, 3)``, whether neighbours have the same phase on some axis."""
+    squares = np.zeros((len(clouds), _SIZES, _COLUMNS))
+    _square_sums(clouds.contiguous().numpy(), _PHASES / spacing, squares)
     cosines = squares[..., :-1:2] + squares[..., 1::2] - clouds.shape[1]
     cosines[:, :2, 1::2] *= 0
     pairs = squares[..., -1:] - clouds.shape[1]
-    in_step = (cosines > _DEVIATIONS * pairs**0.5 + 1) & (cosines > _SHARE * pairs)
-    return torch.as_tensor(in_step.any(2).any(1), device=clouds.device)
-
-
-def _square_sums_in_torch(clouds: Tensor, scale: float) -> Tensor:
-    """Return the squares of the blocks' sums, added up as ``(B, _SIZES, _COLUMNS)``."""
-    places = (clouds * scale).floor().long()
-    circle, order = (
-        dispatch.from_host(torch.from_numpy(table), clouds.device) for table in (_CIRCLE, _ORDER)
-    )
-    x, y, z = order[(places >> _BLOCK_SHIFT) & 7].split(1, 2)
-    terms = torch.nn.functional.pad(circle[places & (_PHASES - 1)].flatten(2), (0, 1), value=1)
-    sums = terms.new_zeros((len(clouds), 8 ** (_SIZES - 1), _COLUMNS))
-    sums.scatter_add_(1, (x + 2 * y + 4 * z).expand_as(terms), terms)
-    merged = (sums.unflatten(1, (-1, 8**size)).sum(2) for size in range(_SIZES))
-    return torch.stack([part.square().sum(1) for part in merged], 1)
+    return ((cosines > _DEVIATIONS * pairs**0.5 + 1) & (cosines > _SHARE * pairs)).any((1, 2))
 
 
 @jit(no_cfunc_wrapper=True)
 def _square_sums(clouds: NDArray, scale: float, squares: NDArray) -> None:
-    """Add the same to `squares`."""
+    """Add the squares of the blocks' sums to `squares` ``(B, _SIZES, _COLUMNS)``."""
     sums, phases = np.zeros((8 ** (_SIZES - 1), _COLUMNS)), np.empty(3, np.uint64)
     for cloud in range(len(clouds)):
         for point in range(clouds.shape[1]):

@@ -11,7 +11,7 @@ from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
 
 def cover(points: Tensor, width: float, reach: float) -> Tensor:
     """Return the multiples ``(T, D)`` of `width` that lie within `reach` of `points` ``(n, D)``."""
-    points = points.detach()
+    points = points.detach().nan_to_num(0, 0, 0)
     cells = label_rows((points / width).round().long())[0]
     most = math.floor(reach / width + 0.5)
     steps = torch.arange(-most, most + 1, device=points.device)[:, None]

@@ -13,7 +13,6 @@ from torch import Tensor
 from pointcloud_manifold.ops.lattice._fused_kernel import run_jobs
 from pointcloud_manifold.ops.lattice._grid import TILE, Grid, label_rows
 from pointcloud_manifold.ops.lattice._stencil import MAX_SECONDS, window_table
-from pointcloud_manifold.ops.runtime import dispatch
 from pointcloud_manifold.ops.runtime.threads import parallel_for
 
 #: A cloud is cut into blocks of lattice if it has more points, or needs more bytes, than this.
@@ -46,7 +45,7 @@ def _blocks(clouds: Tensor, grid: Grid) -> Jobs:
     _, n_points, dim = clouds.shape
     side = _BLOCK[dim]
     first = grid.locate(clouds)[0]
-    # A point is visited once for each block that it reaches, so one is centred on the cloud.
+    # A point is visited once for each block that it reaches, so centre a block on the cloud.
     centres = first[:, :: 1 + n_points // 64].median(1).values + grid.window // 2
     corners = centres // TILE - side // 2
     first = (first - TILE * corners[:, None]).flatten(0, 1)
@@ -77,9 +76,7 @@ def _run(
     n_clouds, m, n_points, dim = fields.shape
     n_jobs, n_entries = len(jobs.owners), int(jobs.bounds[-1])
     pull = mix is not None
-    weights = np.empty((n_clouds, m, m), fields.dtype)
-    if mix is not None:
-        weights[:] = mix.numpy()
+    weights = np.full((n_clouds, m, m), 0 if mix is None else mix.detach().numpy(), fields.dtype)
     outputs = (
         np.zeros(n_jobs, bool),
         np.zeros((n_jobs, m, m)),
@@ -111,7 +108,7 @@ def _run(
 
 
 def _run_long_jobs(run: Callable[..., int], seconds: NDArray, pull: bool, empty: NDArray) -> None:
-    """Run the jobs that take many `seconds` to spread in steps, between which Ctrl-C is heard."""
+    """Run the jobs that take many `seconds` to spread in steps, so that Ctrl-C is noticed."""
 
     def take(stage: tuple[int, int, int], group: list, memories: list, i: int, j: int) -> None:
         for k in range(i, j):
@@ -127,16 +124,16 @@ def _run_long_jobs(run: Callable[..., int], seconds: NDArray, pull: bool, empty:
             parallel_for(task, len(group), seconds[group].sum() / n_steps)
 
 
-@dispatch.uncompiled
 def fused_pass(
     clouds: Tensor, vectors: Tensor, mix: Tensor | None, grid: Grid, split: int = 0
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Be the `FusedForm.kernel` of the node sums ``G_ab = sum q_a q_b / p``, for float64 `clouds`.
+    """Be the `Form.kernel` of the sums ``G_ab = sum q_a q_b / p``, for float64 `clouds`.
 
-    Its one remark is `Integral.nodes`. For `split`, see `_fused_kernel`.
+    Its diagnostic is described in `_forms.gram`. For `split`, see `_fused_kernel`.
     """
     clouds, vectors = clouds.detach(), vectors.detach()
-    mix = None if mix is None else mix.detach()
+    if split:  # The kernel derives the masses from the split, and expects a direction of zeros.
+        vectors = vectors.new_zeros((len(clouds), 1, *clouds.shape[1:]))
     n_clouds, m, n_points, _ = vectors.shape
     done = None
     if n_points <= _MAX_POINTS:
@@ -149,12 +146,14 @@ def fused_pass(
         if mix is not None:
             rows = np.repeat(jobs.owners, np.diff(jobs.bounds)) * n_points + jobs.entries
             outputs[2:] = (_add_up(x, -2, rows, n_clouds * n_points) for x in outputs[2:])
-    gram, powers, d_clouds, d_vectors = map(torch.from_numpy, outputs)
+    sums, squares = outputs[1].swapaxes(0, 1)
+    counts = sums * sums / np.where(squares > 0, squares, 1)
+    outputs[1] = np.stack([counts[:, :1].repeat(m, 1), counts[:, 1:]], 2)
+    gram, nodes, d_clouds, d_vectors = map(torch.from_numpy, outputs)
     if mix is not None:
         d_clouds = d_clouds.view(clouds.shape)
         d_vectors = d_vectors.view(m, *clouds.shape).transpose(0, 1)
-    sums, squares = powers.unbind(1)
-    return gram.to(vectors.dtype), d_clouds, d_vectors, sums * sums / squares
+    return gram.to(vectors.dtype), d_clouds, d_vectors, nodes
 
 
 def _add_up(parts: NDArray, axis: int, places: NDArray, size: int) -> NDArray:

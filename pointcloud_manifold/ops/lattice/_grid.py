@@ -5,7 +5,6 @@ point reaches the `window` nodes nearest to it on each axis. Nodes are stored in
 `TILE` a side. Clouds of fewer than three dimensions get leading axes that are one node wide.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,12 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops.runtime import dispatch
-
 TILE = 8
-#: Keeps round coordinates, the origin above all, away from the places where a window jumps.
+#: Shifts the lattice, so that no window changes its nodes at a round coordinate such as zero.
 PHASE = 0.2718281828
-#: Added to the kernel sum before dividing by it: far below every node that matters.
+#: Added to the density before dividing by it. It is far below the density at any node that matters.
 FLOOR = 1e-30
 
 
@@ -47,26 +44,27 @@ class Grid(NamedTuple):
         return first.long(), (position - first - 0.5) * self.spacing
 
 
-def _box(rows: Tensor, margin: int = 0) -> tuple[Tensor, list[int]]:
-    """Return the corner and the sides of a box around `rows`. This waits for the device."""
-    low, high = rows.aminmax(dim=0)
-    return low, (high - low + (margin + 1)).tolist()
+def label_rows(rows: Tensor, static: bool = False) -> tuple[Tensor, Tensor]:
+    """Return the distinct rows of an integer matrix, and each row's index among them.
 
-
-def label_rows(rows: Tensor, box: tuple[Tensor, list[int]] | None = None) -> tuple[Tensor, Tensor]:
-    """Return the distinct rows of an integer matrix, sorted, and each row's index among them.
-
-    This is ``torch.unique(dim=0)``, which compares rows one by one, at the speed of a sort.
+    This is ``torch.unique(dim=0)`` at the speed of a sort. If `static`, the host reads no value
+    from the device, and the distinct rows are padded with zeros to the length of `rows`.
     """
-    low, sizes = box or _box(rows)
-    key, n_keys = rows.new_zeros(len(rows)), 1
-    for column, size in zip((rows - low).T, sizes, strict=True):
-        if n_keys * size >= 2**63:
-            key, column = (x.unique(return_inverse=True)[1] for x in (key, column))
-            n_keys = size = len(rows)
-        key, n_keys = column.add(key, alpha=size), n_keys * size
-    keys, labels = key.unique(return_inverse=True)
-    return rows.new_empty((len(keys), rows.shape[1])).index_copy_(0, labels, rows), labels
+    keys = rows
+    if not static:  # One sort is enough if a row fits in one integer.
+        low, high = rows.aminmax(dim=0)
+        sizes = [b - a + 1 for a, b in zip(low.tolist(), high.tolist(), strict=True)]
+        if math.prod(sizes) < 2**63:
+            strides = rows.new_tensor([math.prod(sizes[:axis]) for axis in range(len(sizes))])
+            keys = ((rows - low) * strides).sum(1, keepdim=True)
+    order = keys[:, 0].argsort(stable=True)
+    for column in keys.T[1:]:
+        order = order[column[order].argsort(stable=True)]
+    ordered = keys[order]
+    ranks = ordered.diff(dim=0, prepend=ordered[:1]).any(1).cumsum(0)
+    labels = torch.empty_like(ranks).index_copy_(0, order, ranks)
+    distinct = rows.new_zeros((len(rows) if static else int(ranks[-1]) + 1, rows.shape[1]))
+    return distinct.index_copy_(0, labels, rows), labels
 
 
 @dataclass(frozen=True)
@@ -80,34 +78,27 @@ class Tiles:
     offset: Tensor  #: (N, 3) the point's offset from the middle of its window
     slots: Tensor  #: (N, prod(spans)) the tiles under the window
     owner: Tensor  #: (T,) the cloud that each tile belongs to
-    triton: bool  #: settled here, since a backward pass runs later and on another thread
-
-    @functools.cached_property
-    def positions(self) -> Tensor:
-        """The places ``(window,)`` of a window's nodes about its middle."""
-        spacing, window = self.grid
-        steps = torch.arange(window, dtype=self.offset.dtype, device=self.offset.device)
-        return (steps - (window - 1) / 2) * spacing
 
     def by_cloud(self, values: Tensor) -> Tensor:
         """Sum `values` ``(T, ...)`` over each cloud's tiles."""
         return values.new_zeros((self.n_clouds, *values.shape[1:])).index_add(0, self.owner, values)
 
     @classmethod
-    def under(cls, clouds: Tensor, grid: Grid, dtype: torch.dtype) -> "Tiles":
-        """Find the tiles under `clouds`, of shape ``(B, n, D)``."""
+    def under(cls, clouds: Tensor, grid: Grid, dtype: torch.dtype, static: bool = False) -> "Tiles":
+        """Find the tiles under `clouds` ``(B, n, D)``.
+
+        If `static`, empty tiles pad their number to the most that ``B n`` points can touch.
+        """
         n_clouds, n_points, dim = clouds.shape
         first, offset = (
             torch.nn.functional.pad(x, (3 - dim, 0)) for x in grid.locate(clouds.flatten(0, 1))
         )
         owner = torch.arange(n_clouds * n_points, device=clouds.device) // n_points
-        rows = torch.column_stack([owner, first // TILE])
-        box = _box(rows, margin=max(grid.spans(dim)))
-        homes, home = label_rows(rows, box)
+        # Points whose windows begin in the same tile, their home, touch the same tiles.
+        homes, home = label_rows(torch.column_stack([owner, first // TILE]), static)
         steps = torch.cartesian_prod(
             *(torch.arange(span, device=clouds.device) for span in (1, *grid.spans(dim)))
         )
-        tiles, slots = label_rows((homes[:, None] + steps).flatten(0, 1), box)
+        tiles, slots = label_rows((homes[:, None] + steps).flatten(0, 1), static)
         slots = slots.view(len(homes), -1)[home]
-        triton = dispatch.uses_triton(clouds)
-        return cls(grid, dim, n_clouds, first % TILE, offset.to(dtype), slots, tiles[:, 0], triton)
+        return cls(grid, dim, n_clouds, first % TILE, offset.to(dtype), slots, tiles[:, 0])

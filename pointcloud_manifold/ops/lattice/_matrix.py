@@ -2,7 +2,7 @@
 
 The block of points i and j is the sum of ``K_i u_i K_j u_j' / p`` over the nodes of i's window.
 All factors but ``1 / p`` are products over the axes, so the sum is a few matrix products. They are
-taken in the clouds' dtype, the widest float, which TF32 does not blur.
+taken in the clouds' dtype, the widest float, which TF32 does not round.
 """
 
 import functools
@@ -16,7 +16,7 @@ from pointcloud_manifold.ops.lattice._grid import FLOOR, Grid
 from pointcloud_manifold.ops.neighbors.pairs import Pairs
 from pointcloud_manifold.ops.runtime import dispatch
 
-#: Beyond about this many numbers kept for the backward pass, it computes its blocks again.
+#: Beyond about this many numbers kept for the backward pass, blocks are recomputed instead.
 _MAX_KEPT = 2**24
 
 

@@ -20,7 +20,6 @@ from pointcloud_manifold.ops.lattice._stencil import (
     spread_point,
     window_table,
 )
-from pointcloud_manifold.ops.runtime import dispatch
 from pointcloud_manifold.ops.runtime.jit import kernel
 from pointcloud_manifold.ops.runtime.simd import LANES, address, advance, load, stack, store, sums
 from pointcloud_manifold.ops.runtime.threads import parallel_for
@@ -61,7 +60,6 @@ def _transfer(
                 spread_point(channels, under, start, shape, weights, cube, order)
 
 
-@dispatch.uncompiled
 def _run(tiles: Tiles, field: Tensor, moments: Tensor, gathering: bool) -> None:
     grid, dim, nodes = tiles.grid, tiles.dim, field.numpy()
     placed = tuple(x.numpy() for x in (tiles.start, tiles.offset, tiles.slots * field[0].numel()))
@@ -71,6 +69,7 @@ def _run(tiles: Tiles, field: Tensor, moments: Tensor, gathering: bool) -> None:
     size = 1 if gathering else len(moments) // tiles.n_clouds
     seconds = moments[..., 0, 0].numel() * grid.window**dim * 2e-10
     n_jobs = len(moments) // size
+    # A long job is taken in steps, between which Python can notice Ctrl-C.
     n_steps = math.ceil(seconds / n_jobs / MAX_SECONDS)
 
     def take(step: int, begin: int, end: int) -> None:
@@ -85,7 +84,7 @@ def _run(tiles: Tiles, field: Tensor, moments: Tensor, gathering: bool) -> None:
 
 
 def _in_pairs(tensor: Tensor) -> Tensor:
-    """Give axis 1, the channels, an even length."""
+    """Pad axis 1, the channels, to an even length."""
     odd = tensor.shape[1] % 2
     return torch.cat([tensor, torch.zeros_like(tensor[:, :1])], 1) if odd else tensor
 

@@ -1,6 +1,6 @@
 """Spread and gather of any order, in plain torch for any device.
 
-The sums over a few degrees or nodes are no matrix products, which autocast and TF32 would blur.
+The short sums over degrees and nodes are written without matrix products, which TF32 would round.
 """
 
 from collections.abc import Iterator
@@ -9,20 +9,17 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.ops.lattice._grid import TILE, Tiles
-
-#: The most node values that are held at once.
-_CHUNK = 2**26
+from pointcloud_manifold.ops.runtime.chunks import chunks
 
 
 def _windows(tiles: Tiles, order: int, n_channels: int) -> Iterator[tuple[slice, Tensor, list]]:
     """Yield chunks of points, with their nodes' indices and each axis's Hermite functions."""
     grid, dim, windows = tiles.grid, tiles.dim, tiles.grid.windows(tiles.dim)
-    size = max(1, _CHUNK // (max(n_channels, 4) * grid.window**dim))
     steps = torch.arange(grid.window, device=tiles.start.device)
-    for begin in range(0, len(tiles.start), size):
-        chunk = slice(begin, begin + size)
-        u = tiles.positions - tiles.offset[chunk, :, None]
-        u[:, : 3 - dim] = 0
+    positions = (steps.to(tiles.offset.dtype) - (grid.window - 1) / 2) * grid.spacing
+    for chunk in chunks(len(tiles.start), max(n_channels, 4) * grid.window**dim, steps.device):
+        u = positions - tiles.offset[chunk, :, None]
+        u[:, : 3 - dim].zero_()
         hermite = [torch.exp(u * u / -2)]
         for degree in range(order):
             raised = u * hermite[-1]

@@ -1,15 +1,16 @@
-"""A batch of balanced k-d trees, and the search for each target's close sources in plain torch."""
+"""A batch of balanced k-d trees on the CPU, and the search for the points near each target."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.threads import parallel_for
+
 _MAX_LEAF_SIZE = 32
-#: The search holds about this many coordinate differences at a time.
-_SEARCH_ELEMENTS = 2**24
 
 
 class Tree(NamedTuple):
@@ -51,29 +52,9 @@ def build_tree(points: Tensor) -> Tree:
 
 def nearest(tree: Tree, targets: Tensor, clouds: Tensor) -> Tensor:
     """Return the squared distance from each target ``(T, D)`` to its cloud ``(T,)``."""
-    return closest(tree, targets, clouds)[0]
-
-
-def closest(tree: Tree, targets: Tensor, clouds: Tensor) -> tuple[Tensor, Tensor]:
-    """Return what `nearest` does, and the entry of ``tree.rows`` that lies at that distance."""
-    n_leaves = tree.leaves.shape[1]
-    nodes = torch.ones_like(clouds)
-    for _ in range(n_leaves.bit_length() - 1):
-        left, right = (_to_box(tree, targets, clouds, 2 * nodes + side) for side in (0, 1))
-        nodes = 2 * nodes + (right < left)
-    best, slots = _to_leaf(tree, targets, clouds, nodes - n_leaves).min(-1)
-    found = tree.rows[clouds, nodes - n_leaves, slots]
-    # Boxes that can only tie are passed over: a heap of equal points fills any number of them.
-    limits = torch.where(best > 0, best * (1 - torch.finfo(best.dtype).eps), -1)
-    for which, rows, squared in _visit(tree, targets, clouds, limits):
-        least, slots = squared.min(-1, keepdim=True)
-        least, rows = least[:, 0], rows.gather(1, slots)[:, 0]
-        best.scatter_reduce_(0, which, least, "amin")
-        winners = torch.full_like(found, -2)
-        winners.scatter_reduce_(0, which, rows.where(least == best[which], -2), "amax")
-        found = found.where(winners == -2, winners)
-        torch.minimum(limits, best, out=limits)
-    return best, found
+    limits = targets.new_full((len(targets),), torch.inf)
+    _run(tree, targets, clouds, limits, 0, shrink=True)
+    return limits
 
 
 def within(
@@ -81,47 +62,82 @@ def within(
 ) -> tuple[Tensor, Tensor]:
     """Find the points whose squared distance to each target is at most its limit ``(T,)``.
 
-    Returns the rows ``(T, width)`` of the first `width` of them, padded with -1,
-    and how many there are in all ``(T,)``.
+    Returns the rows ``(T, width)`` of the first `width` of them, padded with -1, and how many
+    there are in all ``(T,)``.
     """
-    found = clouds.new_full((len(targets), width + 1), -1)  # The last column takes the overflow.
-    counts = torch.zeros_like(clouds)
-    for which, rows, squared in _visit(tree, targets, clouds, limits):
-        visit, slot = ((squared <= limits[which, None]) & (rows >= 0)).nonzero(as_tuple=True)
-        target = which[visit]
-        rank = torch.arange(len(target), device=target.device) - torch.searchsorted(target, target)
-        found[target, (counts[target] + rank).clamp(max=width)] = rows[visit, slot]
-        counts.index_add_(0, target, torch.ones_like(target))
-    return found[:, :width], counts
+    return _run(tree, targets, clouds, limits, width, shrink=False)
 
 
-def _visit(
-    tree: Tree, targets: Tensor, clouds: Tensor, limits: Tensor
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield sorted targets, and the rows and squared distances of a leaf within their limit."""
-    _, n_leaves, dim, leaf_size = tree.leaves.shape
-    size = _SEARCH_ELEMENTS // (dim * leaf_size)
-    sides = torch.arange(2, device=clouds.device)
-    stack = [(torch.arange(len(clouds), device=clouds.device), torch.ones_like(clouds), 1)]
-    while stack:
-        which, nodes, level_size = stack.pop()
-        if len(which) > size:
-            parts = zip(which.split(size), nodes.split(size), strict=True)
-            stack.extend(reversed([(*part, level_size) for part in parts]))
-        elif level_size < n_leaves:
-            which, nodes = which.repeat_interleave(2), (2 * nodes[:, None] + sides).flatten()
-            near = _to_box(tree, targets[which], clouds[which], nodes) <= limits[which]
-            keep = near.nonzero()[:, 0]  # Each use of a mask would wait for the device.
-            stack.append((which[keep], nodes[keep], 2 * level_size))
-        else:
-            cloud, leaf = clouds[which], nodes - n_leaves
-            yield which, tree.rows[cloud, leaf], _to_leaf(tree, targets[which], cloud, leaf)
+def _run(
+    tree: Tree, targets: Tensor, clouds: Tensor, limits: Tensor, width: int, shrink: bool
+) -> tuple[Tensor, Tensor]:
+    found, counts = clouds.new_empty((len(targets), width)), torch.empty_like(clouds)
+    arrays = [t.contiguous().numpy() for t in (*tree, targets, clouds, limits, found, counts)]
+    parallel_for(
+        lambda start, stop: _search(start, stop, shrink, *arrays),
+        len(targets),
+        len(targets) * (5e-7 + 2e-9 * width),
+    )
+    return found, counts
 
 
-def _to_box(tree: Tree, targets: Tensor, clouds: Tensor, nodes: Tensor) -> Tensor:
-    closest = targets.clamp(tree.lower[clouds, nodes], tree.upper[clouds, nodes])
-    return (closest - targets).square().sum(-1)
-
-
-def _to_leaf(tree: Tree, targets: Tensor, clouds: Tensor, leaves: Tensor) -> Tensor:
-    return (tree.leaves[clouds, leaves] - targets[..., None]).square().sum(-2)
+@jit()
+def _search(
+    start: int,
+    stop: int,
+    shrink: bool,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    leaves: np.ndarray,
+    rows: np.ndarray,
+    targets: np.ndarray,
+    clouds: np.ndarray,
+    limits: np.ndarray,
+    found: np.ndarray,
+    counts: np.ndarray,
+) -> None:
+    """List the points within each limit or, with `shrink`, lower it to the nearest point's."""
+    _, n_leaves, dim, leaf_size = leaves.shape
+    width = found.shape[1]
+    stack = np.empty(64, np.int64)
+    gaps = np.empty(64, np.float64)
+    squared = np.empty(leaf_size, np.float64)
+    hits = np.empty(width + 1, np.int64)  # The last slot takes the overflow.
+    for target in range(start, stop):
+        cloud, limit, count = clouds[target], limits[target], 0
+        stack[0], gaps[0], depth = 1, 0.0, 1
+        while depth:
+            depth -= 1
+            node = stack[depth]
+            if gaps[depth] > limit:
+                continue
+            if node < n_leaves:
+                a, b = 2 * node, 2 * node + 1
+                gap_a = gap_b = 0.0
+                for axis in range(dim):
+                    x = targets[target, axis]
+                    gap_a += (min(max(x, lower[cloud, a, axis]), upper[cloud, a, axis]) - x) ** 2
+                    gap_b += (min(max(x, lower[cloud, b, axis]), upper[cloud, b, axis]) - x) ** 2
+                flip = int(shrink and gap_b < gap_a)  # The nearer child lowers the limit sooner.
+                stack[depth + flip], gaps[depth + flip] = b, gap_b
+                stack[depth + 1 - flip], gaps[depth + 1 - flip] = a, gap_a
+                depth += 2
+                continue
+            leaf = node - n_leaves
+            for slot in range(leaf_size):
+                squared[slot] = 0.0
+            for axis in range(dim):
+                x = targets[target, axis]
+                for slot in range(leaf_size):
+                    squared[slot] += (leaves[cloud, leaf, axis, slot] - x) ** 2
+            if shrink:
+                for slot in range(leaf_size):
+                    limit = min(limit, squared[slot])
+            else:
+                for slot in range(leaf_size):
+                    row = rows[cloud, leaf, slot]
+                    hits[min(count, width)] = row
+                    count += (squared[slot] <= limit) & (row >= 0)
+        limits[target], counts[target] = limit, count
+        for slot in range(width):
+            found[target, slot] = hits[slot] if slot < count else -1

@@ -1,30 +1,25 @@
 """Nearest neighbours between clouds, from coordinate differences."""
 
-import math
+import functools
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops.neighbors import _nearest_packets, _packet_tree, _tree
+from pointcloud_manifold.ops.neighbors import _nearest_packets, _packet_tree
 from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime.chunks import chunks
+from pointcloud_manifold.ops.runtime.operators import torch_op
 from pointcloud_manifold.ops.runtime.scaling import magnitude
-
-#: Above this dimension, the torch path's tree is slower than its scan.
-_TREE_MAX_DIM = 8
-#: Pairs of points whose distances the torch path holds at once.
-_PAIRS_PER_CHUNK = 2**26
-#: Past this many pairs for each point, the torch path searches a tree.
-_MAX_PAIRS_PER_POINT = 2**13
-#: Triton's scan moves no pair through memory, and is kept for this many times longer.
-_TRITON_LEAD = 16
 
 
 def nearest_indices(queries: Tensor, targets: Tensor) -> Tensor:
     """Return the row of the nearest target for each query, without gradient.
 
     Distances come from coordinate differences: ``|x|^2 + |y|^2 - 2 x.y`` cancels far from the
-    origin. Memory is linear in the clouds' sizes. Ties go to any of the nearest targets.
+    origin. The CPU searches trees, and other devices scan all pairs. Memory is linear in the
+    clouds' sizes. Ties go to any of the nearest targets.
 
     Parameters
     ----------
@@ -37,74 +32,54 @@ def nearest_indices(queries: Tensor, targets: Tensor) -> Tensor:
     -------
     Tensor of int64, shape (B, n)
     """
-    return _search(queries, targets, both=False)[0]
+    return _search(queries.detach(), targets.detach(), False)
 
 
 def nearest_both_ways(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Return ``nearest_indices(a, b)`` and ``nearest_indices(b, a)``, sharing their work."""
-    to_b, to_a = _search(a, b, both=True)
-    return to_b, to_a
+    return _search(a.detach(), b.detach(), True)
 
 
-@dispatch.uncompiled
-def _search(a: Tensor, b: Tensor, both: bool) -> list[Tensor]:
+def _empty_rows(a: Tensor, b: Tensor, both: bool) -> Any:
+    to_b, to_a = (x.new_empty(x.shape[:2], dtype=torch.int64) for x in (a, b))
+    return (to_b, to_a) if both else to_b
+
+
+@torch_op(_empty_rows)
+def _search(a: Tensor, b: Tensor, both: bool) -> Any:
     if a.numel() == 0:
-        return [x.new_empty(x.shape[:2], dtype=torch.int64) for x in (a, b)]
-    a, b = _in_range(a.detach(), b.detach())
-    (_, n, dim), m = a.shape, b.shape[1]
+        return _empty_rows(a, b, both)
+    search: Any = _on_device
     if dispatch.uses_numba(a):
-        trees = _packet_tree.build(a.numpy()), _packet_tree.build(b.numpy())
-        ways = [trees, trees[::-1]][: 1 + both]
-        return [torch.from_numpy(_nearest_packets.search(*way)) for way in ways]
-    pairs, triton = [(a, b), (b, a)][: 1 + both], dispatch.uses_triton(a)
-    most = _MAX_PAIRS_PER_POINT * (_TRITON_LEAD if triton else 1)
-    if dim <= _TREE_MAX_DIM and n * m > most * (n + m):
-        return [_by_torch_tree(*pair) for pair in pairs]
-    if triton:
-        from pointcloud_manifold.ops.neighbors import _nearest_triton  # Triton is optional.
-
-        return [_nearest_triton.scan(*pair) for pair in pairs]
-    return _by_chunks(a, b, both)
+        a, b = (_packet_tree.build(x.numpy()) for x in _in_range(a, b))  # type: ignore[assignment]
+        search = _in_trees
+    return (search(a, b), search(b, a)) if both else search(a, b)
 
 
 def _in_range(a: Tensor, b: Tensor) -> list[Tensor]:
-    """Scale each pair exactly, to be as large as finite squared distances allow."""
-    if dispatch.uses_numba(a):  # There it costs little to look, and ordinary units need no scaling.
-        largest = np.maximum(*(np.abs(x.numpy()).max((1, 2)) for x in (a, b)))
-        if largest.min() > 2.0**-8 and largest.max() < 2.0**40:
-            return [a, b]
+    """Make the clouds finite, as the trees need, and scale them so that their squares are too."""
+    largest = np.maximum(*(np.abs(x.numpy()).max((1, 2)) for x in (a, b)))
+    if largest.min() > 2.0**-8 and largest.max() < 2.0**40:
+        return [a, b]
     unit = torch.maximum(magnitude(a), magnitude(b))
-    top = 2.0 ** (math.frexp(torch.finfo(a.dtype).max)[1] // 2 - 10)
-    return [(x / unit).mul_(top).nan_to_num_(0, 0, 0) for x in (a, b)]
+    return [(x / unit).mul_(2.0**50).nan_to_num_(0, 0, 0) for x in (a, b)]
 
 
-def _by_torch_tree(queries: Tensor, targets: Tensor) -> Tensor:
-    n_clouds, n_queries, _ = queries.shape
-    clouds = torch.arange(n_clouds * n_queries, device=queries.device) // n_queries
-    _, rows = _tree.closest(_tree.build_tree(targets), queries.flatten(0, 1), clouds)
-    # Padding, at row -1, repeats a cloud's last point.
-    return rows.view(n_clouds, n_queries) % targets.shape[1]
+def _in_trees(queries: Any, targets: Any) -> Tensor:
+    return torch.from_numpy(_nearest_packets.search(queries, targets))
 
 
-def _by_chunks(a: Tensor, b: Tensor, both: bool) -> list[Tensor]:
-    (n_clouds, n, dim), m = a.shape, b.shape[1]
-    n_rows = min(n, max(1, _PAIRS_PER_CHUNK // m))
-    n_together = max(1, _PAIRS_PER_CHUNK // (n_rows * m))
-    columns, least = b.mT.contiguous(), b.new_full((n_clouds, m), torch.inf)
-    to_b, to_a = (x.new_zeros(x.shape[:2], dtype=torch.int64) for x in (a, b))
-    for first in range(0, n_clouds, n_together):
-        clouds = slice(first, first + n_together)
-        for start in range(0, n, n_rows):
-            rows = slice(start, start + n_rows)
-            squared = (a[clouds, rows, :1] - columns[clouds, :1]).square_()
-            gaps = torch.empty_like(squared)
-            for axis in range(1, dim):
-                torch.sub(a[clouds, rows, axis, None], columns[clouds, axis, None], out=gaps)
-                squared.addcmul_(gaps, gaps)
-            to_b[clouds, rows] = squared.argmin(2)
-            if both:
-                values, found = squared.min(1)
-                to_a[clouds] = torch.where(values < least[clouds], start + found, to_a[clouds])
-                least[clouds].clamp_(max=values)
-            del squared, gaps
-    return [to_b, to_a][: 1 + both]
+def _on_device(queries: Tensor, targets: Tensor) -> Tensor:
+    if dispatch.uses_triton(queries):
+        name = "neighbors._all_pairs_triton:nearest"
+        return dispatch.run_triton(name, (), _scan, queries, targets)[0]
+    return _scan(queries, targets)[0]
+
+
+def _scan(queries: Tensor, targets: Tensor) -> tuple[Tensor]:
+    parts = []
+    for rows in chunks(queries.shape[1], targets[..., 0].numel(), queries.device):
+        axes = zip(queries[:, rows, None].unbind(3), targets[:, None].unbind(3), strict=True)
+        squared = functools.reduce(Tensor.add_, ((x - y).square_() for x, y in axes))
+        parts.append(squared.argmin(2))
+    return (torch.cat(parts, 1),)

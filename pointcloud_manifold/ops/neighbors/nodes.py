@@ -1,4 +1,4 @@
-"""The Fisher form at nodes that hang on anchors, with its first derivatives, in one CPU kernel.
+"""The Fisher form at nodes placed around anchor points, with its gradient, in one CPU kernel.
 
 A node ``anchor + z`` sees a neighbour at ``u = step + z``. With ``s = -K' / r`` it sums
 ``p = sum K`` and ``q_a = sum s u . v_a``, and adds ``weight q_a q_b / p ** power`` to the form.
@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold.ops.neighbors.pairs import Pairs
-from pointcloud_manifold.ops.runtime import dispatch
 from pointcloud_manifold.ops.runtime.jit import inline, jit, kernel
 from pointcloud_manifold.ops.runtime.simd import (
     LANES,
@@ -32,9 +31,9 @@ from pointcloud_manifold.ops.runtime.threads import parallel_for
 
 #: The squared distance of the lanes that hold no neighbour.
 _FAR = 1e6
-#: Closer than the root of this, the sigmoid's terms are as good as constant.
+#: Below this squared distance, the sigmoid kernel's terms are treated as constant.
 _NEAR = 1e-10
-#: Nodes that one call takes for an anchor: Ctrl-C has to wait for it.
+#: The most nodes of one anchor in one call of the kernel, so that Ctrl-C is noticed soon.
 _NODES_AT_ONCE = 2**11
 
 
@@ -47,7 +46,6 @@ class Nodes(NamedTuple):
     power: int
 
 
-@dispatch.uncompiled
 def fused_pass(
     nodes: Nodes,
     pairs: Pairs,
@@ -56,7 +54,7 @@ def fused_pass(
     vectors: Tensor,
     mix: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Be the `FusedForm.kernel`, in float64. Without `anchors` the nodes move with the points."""
+    """Be the `Form.kernel`, in float64. Without `anchors` the nodes move with the points."""
     n_clouds, m, n_points, dim = vectors.shape
     pull = mix is not None
     targets, points = (
@@ -64,9 +62,7 @@ def fused_pass(
         for x in (clouds if anchors is None else anchors, clouds)
     )
     fields = vectors.detach().transpose(1, 2).flatten(0, 1).double().contiguous().numpy()
-    mixes = np.zeros((n_clouds, m, m))
-    if mix is not None:
-        mixes[:] = mix.detach().numpy()
+    mixes = np.full((n_clouds, m, m), 0 if mix is None else mix.detach().numpy(), np.float64)
     gram, gradients = np.zeros((n_clouds, m, m)), np.zeros((len(points) * pull, m + 1, dim))
     inputs, per_node = (targets, points, fields, mixes), (m + 1) * (dim + 1) * (1 + pull) * 1.5e-10
     for rows, sources, padding in pairs:
@@ -125,7 +121,7 @@ def _profile(squared: Any, sigmoid: bool) -> tuple[Any, Any, Any]:
 def _integrate(
     nodes: Any, work: Any, n_groups: int, m: int, dim: int, mix: Any, pull: bool, share: Any
 ) -> None:
-    """Sum over one anchor's nodes. To pull, also sum the derivatives in the channels."""
+    """Sum over one anchor's nodes. If `pull`, also sum the gradients in the channels."""
     offsets, weights, sigmoid, power = nodes
     channels, d_channels, kept, rates, pulls = work
     size = (dim + 1) * WIDE
@@ -247,7 +243,7 @@ def _run(nodes: Any, inputs: Any, block: Any, parts: Any, begin: int, end: int) 
 def _collect(
     block: Any, parts: Any, moving: bool, n_points: int, gram: NDArray, gradients: NDArray
 ) -> None:
-    """Add a block's `parts` to the totals, on one thread and so in one order."""
+    """Add a block's `parts` to the totals, on one thread so that the order is fixed."""
     (rows, sources, counts), (shares, pulls) = block, parts
     _, n_groups, n_channels, dim, _ = pulls.shape
     size, totals = n_channels * dim, address(gradients)

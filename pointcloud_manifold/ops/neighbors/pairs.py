@@ -6,6 +6,7 @@ the derivative of a map is another map, which computes its block again.
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -13,22 +14,21 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops.neighbors import _tree, _tree_numba
+from pointcloud_manifold.ops.neighbors import _tree
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.transforms import pull_back
+from pointcloud_manifold.ops.runtime.chunks import chunk_size, chunks
+from pointcloud_manifold.ops.runtime.operators import pull_back, torch_op
 
-Side = Literal["target", "source"]
-BlockFunction = Callable[..., Sequence[Tensor]]
+type Side = Literal["target", "source"]
+type BlockFunction = Callable[..., Sequence[Tensor]]
 
-#: Numbers in a block's largest tensor: cache-sized on the CPU, launch-saving elsewhere.
-_CPU_BLOCK_ELEMENTS = 2**17
-_DEVICE_BLOCK_ELEMENTS = 2**24
 #: Targets searched at once, and the sources kept of each; those with more are searched again.
 _WINDOW = 2**14
 _FIRST_WIDTH = 128
-#: Fewer targets are searched at once if they may have more pairs than this: Ctrl-C has to wait.
+#: Fewer targets are searched at once if they may have more pairs than this, so that Ctrl-C is
+#: noticed soon.
 _SEARCHED_PAIRS = 2**26
-#: Up to this many pairs are remembered between passes; more are searched for again.
+#: Up to this many pairs are kept between passes; more are searched for again.
 _MAX_REMEMBERED = 2**23
 
 
@@ -52,13 +52,14 @@ class Pairs:
     """Each target with the sources at squared distance at most ``nearest**2 + reach**2``.
 
     These are the sources whose unit Gaussian weight is at least ``exp(-reach**2 / 2)`` times the
-    target's largest, so every target has at least one.
+    target's largest, so every target has at least one. Only the CPU searches for them. On other
+    devices a search would make the host wait, so each target gets all the sources of its cloud.
 
     Parameters
     ----------
     targets : Tensor, shape (B, q, D)
     sources : Tensor, shape (B, n, D)
-        Finite, with n >= 1, in the dtype and on the device of `targets`.
+        With n >= 1, in the dtype and on the device of `targets`. On the CPU, both are finite.
     reach : float
     cost : int
         How many numbers per pair the mapped functions hold in their largest tensor.
@@ -69,24 +70,31 @@ class Pairs:
     def __init__(
         self, targets: Tensor, sources: Tensor, reach: float, cost: int, target_cost: int = 0
     ) -> None:
-        self._search = _tree_numba if dispatch.uses_numba(sources) else _tree
-        self._tree = _tree.build_tree(sources.detach()) if len(sources) else None
-        self._targets = targets.detach().flatten(0, 1)
-        self._per_cloud = targets.shape[1]
-        self._targets_are_sources = targets is sources
-        self._reach = reach
-        self._first_window = min(_WINDOW, 1 + _SEARCHED_PAIRS // sources.shape[1])
-        self._first_width = min(_FIRST_WIDTH, sources.shape[1])
-        on_cpu = sources.device.type == "cpu"
-        self._budget = _CPU_BLOCK_ELEMENTS if on_cpu else _DEVICE_BLOCK_ELEMENTS
-        self._cost, self._target_cost = cost, target_cost
+        self._targets, self._sources = targets.detach().flatten(0, 1), sources.detach()
+        self._per_cloud, self._targets_are_sources = targets.shape[1], targets is sources
+        self._reach, self._cost, self._target_cost = reach, cost, target_cost
         self._remembered: list[Block] | None = None
 
+    @functools.cached_property
+    def _tree(self) -> _tree.Tree:
+        return _tree.build_tree(self._sources)
+
     def __iter__(self) -> Iterator[Block]:
-        if self._remembered is not None:
-            yield from self._remembered
-            return
-        blocks, size, stop, window = [], 0, 0, self._first_window
+        if not dispatch.uses_numba(self._sources):
+            return self._all_pairs()
+        return self._search() if self._remembered is None else iter(self._remembered)
+
+    def _all_pairs(self) -> Iterator[Block]:
+        n, device = self._sources.shape[1], self._sources.device
+        parts = chunks(len(self._targets), 4 * (n * self._cost + self._target_cost), device)
+        for part in parts if len(self._targets) else ():
+            rows = torch.arange(part.start, part.stop, device=device)
+            sources = (rows // self._per_cloud * n)[:, None] + torch.arange(n, device=device)
+            yield Block(rows, sources, torch.zeros_like(sources, dtype=torch.bool))
+
+    def _search(self) -> Iterator[Block]:
+        window = min(_WINDOW, 1 + _SEARCHED_PAIRS // self._sources.shape[1])
+        blocks, size, stop = [], 0, 0
         while stop < len(self._targets):
             start, stop, before = stop, min(stop + window, len(self._targets)), size
             for block in self._find(start, stop):
@@ -99,24 +107,23 @@ class Pairs:
             self._remembered = blocks
 
     def _find(self, start: int, stop: int) -> Iterator[Block]:
-        assert self._tree is not None
-        points = self._targets[start:stop]
+        points, first_width = self._targets[start:stop], min(_FIRST_WIDTH, self._sources.shape[1])
         clouds = torch.arange(start, stop, device=points.device) // self._per_cloud
         limits = points.new_full((len(points),), self._reach**2)
         if not self._targets_are_sources:
             # The margin keeps the nearest source in, however its distance is rounded next time.
             margin = 1 + 4 * points.shape[1] * torch.finfo(points.dtype).eps
-            limits += margin * self._search.nearest(self._tree, points, clouds)
-        found, counts = self._search.within(self._tree, points, clouds, limits, self._first_width)
-        # Targets with like numbers of sources share a block, so that little of it is padding.
+            limits += margin * _tree.nearest(self._tree, points, clouds)
+        found, counts = _tree.within(self._tree, points, clouds, limits, first_width)
+        # Targets with similar numbers of sources share a block, so that little of it is padding.
         counts, order = counts.sort(stable=True)
         widths = counts.tolist()
         for first, last in self._split(widths):
             rows, width = order[first:last], widths[last - 1]
-            if width <= self._first_width:
+            if width <= first_width:
                 sources = found[:, :width].index_select(0, rows)
             else:
-                sources, _ = self._search.within(
+                sources, _ = _tree.within(
                     self._tree, points[rows], clouds[rows], limits[rows], width
                 )
             padding = sources < 0
@@ -124,12 +131,12 @@ class Pairs:
 
     def _split(self, widths: list[int]) -> Iterator[tuple[int, int]]:
         """Cut ascending `widths` into the longest runs that fit the budget, or single targets."""
-        last = len(widths)
+        last, budget = len(widths), chunk_size(2, in_cache=True)
         while last:
             width = widths[last - 1]
-            first = last - max(1, self._budget // (width * self._cost + self._target_cost))
+            first = last - max(1, budget // (width * self._cost + self._target_cost))
             # A block is at most half padding, unless it is too small for that to matter.
-            if width * self._cost * last > self._budget // 16:
+            if width * self._cost * last > budget // 16:
                 first = max(first, bisect.bisect_left(widths, width / 2))
             first = max(first, 0)
             yield first, last
@@ -160,46 +167,47 @@ class Pairs:
         tuple of Tensor
         """
         sides = [side for side, _ in inputs]
-        return _Map.apply(self, function, sides, outputs, *(tensor for _, tensor in inputs))
+        totals = _map(self, function, sides, outputs, *(tensor for _, tensor in inputs))
+        return (totals,) if isinstance(totals, Tensor) else totals
 
 
-class _Map(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        pairs: Pairs,
-        function: BlockFunction,
-        sides: Sequence[Side],
-        outputs: Sequence[tuple[Side, tuple[int, ...]]],
-        *tensors: Tensor,
-    ) -> tuple[Tensor, ...]:
-        ctx.arguments = pairs, function, sides, outputs
-        ctx.save_for_backward(*tensors)
-        inputs = [tensor.detach().contiguous() for tensor in tensors]
-        totals = tuple(inputs[0].new_zeros(shape) for _, shape in outputs)
-        with dispatch.no_autocast():
-            for block in pairs:
-                rows = {"target": block.targets, "source": block.sources}
-                parts = [_take(t, rows[side]) for side, t in zip(sides, inputs, strict=True)]
-                results = function(block.padding, *parts)
-                for (side, _), total, result in zip(outputs, totals, results, strict=True):
-                    _add(total, rows[side], result)
-        return totals
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        pairs, function, sides, outputs = ctx.arguments
-        inputs = list(zip(sides, ctx.saved_tensors, strict=True))
-        needed = ctx.needs_input_grad[-len(inputs) :]
-        wanted = [index for index, need in enumerate(needed) if need]
-        gradients = iter(
-            pairs.map(
-                pull_back(function, 1 + len(inputs), [1 + index for index in wanted]),
-                inputs + [(side, c) for (side, _), c in zip(outputs, cotangents, strict=True)],
-                [(sides[index], inputs[index][1].shape) for index in wanted],
-            )
+def _map_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    """Return the gradients of `_map`, which are a map of the function's own gradients."""
+    split = next(index for index, x in enumerate(arguments) if not isinstance(x, Tensor))
+    cotangents, (_, pairs, function, sides, outputs, *tensors) = (
+        arguments[:split],
+        arguments[split:],
+    )
+    wanted = [index for index, x in enumerate(tensors) if x.requires_grad]
+    all_sides = [*sides, *(side for side, _ in outputs)]
+    gradients = iter(
+        pairs.map(
+            pull_back(function, 1 + len(tensors), [1 + index for index in wanted]),
+            list(zip(all_sides, [*tensors, *cotangents], strict=True)),
+            [(sides[index], tensors[index].shape) for index in wanted],
         )
-        return None, None, None, None, *(next(gradients) if need else None for need in needed)
+    )
+    return *[None] * 4, *(next(gradients) if x.requires_grad else None for x in tensors)
+
+
+@torch_op(backward=_map_backward)
+def _map(
+    pairs: Pairs,
+    function: BlockFunction,
+    sides: Sequence[Side],
+    outputs: Sequence[tuple[Side, tuple[int, ...]]],
+    *tensors: Tensor,
+) -> tuple[tuple[Tensor, ...], tuple]:
+    inputs = [tensor.detach().contiguous() for tensor in tensors]
+    totals = tuple(inputs[0].new_zeros(shape) for _, shape in outputs)
+    with dispatch.no_autocast():
+        for block in pairs:
+            rows = {"target": block.targets, "source": block.sources}
+            parts = [_take(t, rows[side]) for side, t in zip(sides, inputs, strict=True)]
+            results = function(block.padding, *parts)
+            for (side, _), total, result in zip(outputs, totals, results, strict=True):
+                _add(total, rows[side], result)
+    return totals, ()
 
 
 def _take(tensor: Tensor, rows: Tensor) -> Tensor:

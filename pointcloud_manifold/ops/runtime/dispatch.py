@@ -1,25 +1,29 @@
-"""Which implementation serves a tensor, and in what precision."""
+"""Which implementation serves a tensor, and in what precision.
+
+Numba serves the CPU, and Triton serves CUDA. Plain torch serves every other device, and CUDA when
+Triton is missing, switched off or found faulty.
+"""
 
 import contextlib
 import functools
 import importlib.util
+import pkgutil
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from pointcloud_manifold._validation import check_flag
 
-#: Whether CUDA tensors take the Triton kernels outside of `use_triton`, if Triton is installed.
-TRITON_BY_DEFAULT = False
-_TRITON_DEVICE = "cuda"
-_wants_triton = ContextVar("wants_triton", default=TRITON_BY_DEFAULT)
+type Kernel = Callable[..., tuple[Tensor, ...]]
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
+_wants_triton = ContextVar("wants_triton", default=True)
+#: The variants of Triton kernels that passed their check, and the devices where one failed.
+_checked: set[tuple] = set()
+_faulty: set[torch.device] = set()
 
 
 def uses_numba(tensor: Tensor) -> bool:
@@ -27,9 +31,60 @@ def uses_numba(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu"
 
 
+def may_wait(tensor: Tensor) -> bool:
+    """Whether the choice of a lattice may depend on values. Reading them would stall a GPU."""
+    return tensor.device.type == "cpu"
+
+
 def uses_triton(tensor: Tensor) -> bool:
-    """Whether the Triton kernels serve `tensor`. Plain torch serves what neither kind does."""
-    return tensor.device.type == _TRITON_DEVICE and _wants_triton.get() and _has_triton()
+    """Whether the Triton kernels serve `tensor`. A fake tensor has no data for them."""
+    if not (tensor.is_cuda and _wants_triton.get() and _has_triton()):
+        return False
+    # The kernels add atomically, in no fixed order.
+    in_any_order = not torch.are_deterministic_algorithms_enabled()
+    return in_any_order and tensor.untyped_storage().device.type == "cuda"
+
+
+def run_triton(name: str, options: tuple, plain: Kernel, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Return ``kernel(*tensors, *options)``, for the Triton kernel of this `name` within `ops`.
+
+    ``plain(*tensors)`` computes the same in torch. Triton compiles a variant of the kernel for each
+    dtype, dimension and choice of options. The first use of a variant compares the two on a small
+    case. If that fails, a warning says so, and the device takes the torch path from then on.
+    """
+    device = tensors[0].device
+    variant = name, options, device, *((x.dtype, x.shape[-1]) for x in tensors)
+
+    def fused(*inputs: Tensor) -> tuple[Tensor, ...]:
+        with torch.cuda.device_of(inputs[0]):
+            return _import(name)(*(x.detach().contiguous() for x in inputs), *options)
+
+    if variant not in _checked and device not in _faulty:
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(*[2] * (x.ndim - 2), 20, x.shape[-1]) for x in tensors]
+        draws = (6 * torch.rand(shape, generator=generator, device="cpu") for shape in shapes)
+        small = [draw.to(x) for draw, x in zip(draws, tensors, strict=True)]
+        expected = plain(*small)
+        try:
+            for ours, theirs in zip(fused(*small), expected, strict=True):
+                torch.testing.assert_close(
+                    ours, theirs, rtol=0, atol=1e-3 * theirs.abs().max().item()
+                )
+            _checked.add(variant)
+        except Exception as error:  # Triton and the C compiler that it calls raise many kinds.
+            _faulty.add(device)
+            warnings.warn(
+                f"the Triton kernel {name} failed its check on {device}, so that device now takes "
+                f"the slower torch path. {type(error).__name__}: {error}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return (plain if device in _faulty else fused)(*tensors)
+
+
+@functools.cache
+def _import(name: str) -> Kernel:
+    return pkgutil.resolve_name(f"pointcloud_manifold.ops.{name}")
 
 
 @functools.cache
@@ -39,10 +94,11 @@ def _has_triton() -> bool:
 
 @contextlib.contextmanager
 def use_triton(enabled: bool = True) -> Iterator[None]:
-    """Send CUDA tensors through the Triton kernels, in this block and this thread.
+    """Choose between the Triton kernels and plain torch for CUDA tensors, in this block and thread.
 
-    The kernels serve the metric's lattice and the search for nearest neighbours. Derivatives take
-    the path that their value took, whenever they are asked for. Other devices are not affected.
+    The kernels are the default wherever Triton is installed. They serve the metric, the Hellinger
+    distance and the search for nearest neighbours. A backward pass takes the path that its value
+    took. Other devices are not affected.
 
     Parameters
     ----------
