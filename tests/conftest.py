@@ -6,8 +6,13 @@ from pointcloud_manifold.ops.runtime import dispatch
 
 @pytest.fixture
 def use_torch_path(monkeypatch):
-    """A function that sends CPU tensors down the plain torch path for the rest of the test."""
-    return lambda: monkeypatch.setattr(dispatch, "uses_numba", lambda tensor: False)
+    """A function that makes CPU tensors take the plain torch path of other devices, from then on."""
+
+    def switch():
+        monkeypatch.setattr(dispatch, "uses_numba", lambda tensor: False)
+        monkeypatch.setattr(dispatch, "may_wait", lambda tensor: False)
+
+    return switch
 
 
 @pytest.fixture(params=["numba", "torch"])

@@ -168,12 +168,12 @@ def along_the_lattice(kind, rng):
         "drifting",
     ],
 )
-def test_errors_that_do_not_cancel_are_noticed(kind, path):
+def test_errors_that_do_not_cancel_are_noticed(kind):
     cloud, field = along_the_lattice(kind, np.random.default_rng(8))
     expected = fisher_gram(field[None], cloud, 1.0, spacing=0.5, reach=6.0).item()
     clouds = cloud + np.linspace(0, 1, 7)[:, None, None]
     inputs = torch.tensor(clouds), torch.tensor(field).expand(7, 1, -1, -1)
-    coarse = lattice.gram(*inputs, lattice.Grid(1.15, 8)).values
+    coarse = lattice.gram(*inputs, lattice.Grid(1.15, 8))[0]
     assert (coarse / expected - 1).abs().max() > 5e-3
 
     clouds, field = clouds @ AXES, field @ AXES

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from pointcloud_manifold.fisher.quadrature.node_rules import points_rule, sampled_rule
-from pointcloud_manifold.ops.neighbors import pairs
 
 DIM = 4
 
@@ -57,10 +56,8 @@ def test_values_and_gradients_match_the_sum_over_all_pairs(path, rule, scale):
 
 
 @pytest.mark.parametrize("dim", [1, 2, 3])
-def test_points_rule_in_small_unremembered_blocks(path, dim, monkeypatch):
-    monkeypatch.setattr(pairs, "_CPU_BLOCK_ELEMENTS", 5000)
-    monkeypatch.setattr(pairs, "_MAX_REMEMBERED", 0)
-    inputs = [t.requires_grad_() for t in draw(200, dim=dim, scale=5.0)]
+def test_points_rule_in_several_blocks(path, dim):
+    inputs = [t.requires_grad_() for t in draw(400, dim=dim, scale=5.0)]
     grams = points_rule().gram(*inputs), dense_gram(points_rule(), *inputs)
     torch.testing.assert_close(*grams, rtol=1e-10, atol=1e-14)
     torch.testing.assert_close(*(torch.autograd.grad(gram.sum(), inputs) for gram in grams))

@@ -1,7 +1,8 @@
-"""Every test here compares a GPU with the CPU's kernels, and skips without one.
+"""The tests here compare a GPU with the CPU's kernels, and skip without one.
 
-Each is also rehearsed at a small size, by sending CPU tensors down the GPU's paths. The Triton
-path is rehearsed when TRITON_INTERPRET=1, as tests/ops/test_triton.py sets it in a subprocess.
+Each is also rehearsed at a small size, by sending CPU tensors down the GPU's torch path. With
+TRITON_INTERPRET=1, which tests/ops/test_triton.py sets in a subprocess, the Triton kernels run on
+the CPU too.
 """
 
 import contextlib
@@ -26,14 +27,19 @@ class Target(NamedTuple):
     @contextlib.contextmanager
     def selected(self):
         with pytest.MonkeyPatch.context() as patch, dispatch.use_triton(self.triton):
+            patch.setattr(dispatch, "_faulty", faulty := set())
             if self.device == "cpu":
                 patch.setattr(dispatch, "uses_numba", lambda tensor: False)
-                patch.setattr(dispatch, "_TRITON_DEVICE", "cpu")
+                patch.setattr(dispatch, "may_wait", lambda tensor: False)
+                patch.setattr(dispatch, "uses_triton", lambda tensor: self.triton)
             yield
+            assert not faulty, "a Triton kernel failed its check, and torch stood in for it"
 
     def assert_like_cpu(self, function, *inputs, tolerance, order=1):
         """Compare the value and `order` derivatives, each relative to its largest entry."""
-        expected = _derivatives(function, inputs, order)
+        with pytest.MonkeyPatch.context() as patch:  # The CPU's kernels, on the GPU's lattice.
+            patch.setattr(dispatch, "may_wait", lambda tensor: False)
+            expected = _derivatives(function, inputs, order)
         with self.selected():
             found = _derivatives(function, [x.to(self.device) for x in inputs], order)
         for ours, theirs in zip(found, expected, strict=True):
@@ -62,14 +68,15 @@ def _target(name):
     return Target("cuda" if place == "cuda" else "cpu", kernels == "triton")
 
 
-@pytest.fixture(
-    params=["rehearsal_triton"] if INTERPRETED else ["cuda_torch", "cuda_triton", "rehearsal_torch"]
-)
-def target(request, monkeypatch):
+@pytest.fixture(params=["cuda_torch", "cuda_triton", "rehearsal_torch"])
+def target(request):
     """Each path of the code that has Triton kernels."""
-    if INTERPRETED:  # The interpreter's time goes by programs, not by lanes.
-        monkeypatch.setattr("pointcloud_manifold.ops.lattice._transfer_triton._LANES", 2**14)
-        monkeypatch.setattr("pointcloud_manifold.ops.lattice._transfer_triton._MAX_NODES", 2**10)
+    return _target(request.param)
+
+
+@pytest.fixture(params=["cuda_torch", "cuda_triton"])
+def cuda_target(request):
+    """Both paths, for what only a real GPU can show."""
     return _target(request.param)
 
 
@@ -81,7 +88,7 @@ def torch_target(request):
 
 @pytest.fixture(params=["interpreted_triton" if INTERPRETED else "cuda_triton"])
 def triton_target(request):
-    """The Triton kernels, in blocks of their real sizes."""
+    """The Triton kernels, on a GPU or in the interpreter."""
     return _target(request.param)
 
 

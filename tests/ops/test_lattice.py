@@ -2,13 +2,7 @@ import pytest
 import torch
 
 from pointcloud_manifold.ops import lattice
-from pointcloud_manifold.ops.lattice import (
-    _coherence,
-    _fused,
-    _matrix,
-    _transfer_numba,
-    _transfer_torch,
-)
+from pointcloud_manifold.ops.lattice import _fused, _matrix, _transfer_numba
 from pointcloud_manifold.ops.lattice._grid import Tiles, label_rows
 from pointcloud_manifold.ops.lattice._transfer import gather, spread
 
@@ -17,13 +11,15 @@ def randn(*shape, seed=0):
     return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
 
 
+@pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("scale", [5, 2**59])
-def test_label_rows_is_unique_by_rows(scale):
+def test_label_rows_is_unique_by_rows(scale, static):
     rows = (randn(200, 4).clamp(-2, 2).long() * scale).repeat(2, 1)
-    for ours, expected in zip(
-        label_rows(rows), rows.unique(dim=0, return_inverse=True), strict=True
-    ):
-        assert torch.equal(ours, expected)
+    distinct, labels = label_rows(rows, static)
+    count = len(rows.unique(dim=0))
+    assert torch.equal(distinct[labels], rows)
+    assert labels.max() == count - 1
+    assert len(distinct) == (len(rows) if static else count)
 
 
 @pytest.mark.parametrize("dim", [1, 2, 3])
@@ -38,8 +34,8 @@ def test_gather_is_the_adjoint_of_spread(dim, order, path):
 
 def value_and_gradients(clouds, vectors, grid):
     inputs = [clouds.clone().requires_grad_(), vectors.clone().requires_grad_()]
-    gram, nodes = lattice.gram(*inputs, grid)
-    return gram, nodes, *torch.autograd.grad(gram.square().sum(), inputs)
+    gram, *nodes = lattice.gram(*inputs, grid)
+    return gram, *torch.autograd.grad(gram.square().sum(), inputs), *nodes
 
 
 @pytest.mark.parametrize(("dim", "extent"), [(1, 9000), (2, 400), (3, 80)])
@@ -53,22 +49,13 @@ def test_blocks_give_what_whole_clouds_give(dim, extent, m, limit, monkeypatch):
     torch.testing.assert_close(value_and_gradients(*inputs), whole)
 
 
-def test_the_torch_path_keeps_no_fields_for_many_directions(use_torch_path):
-    inputs = 3 * randn(1, 10, 3), randn(1, 9, 10, 3), lattice.Grid(1.15, 8)
-    expected, sizes = value_and_gradients(*inputs), []
+@pytest.mark.parametrize("m", [1, 3, 17])
+def test_the_torch_path_gives_what_the_fused_kernel_gives(m, use_torch_path):
+    inputs = 3 * randn(2, 30, 3), randn(2, m, 30, 3), lattice.Grid(1.15, 8)
+    inputs[0][0, 0], inputs[1][1, 0] = 1e11, 0
+    fused = value_and_gradients(*inputs)[:3]
     use_torch_path()
-    torch.testing.assert_close(value_and_gradients(*inputs), expected)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
-        lattice.gram(inputs[0].requires_grad_(), *inputs[1:])
-    assert 0 < max(sizes) <= inputs[1].numel()
-
-
-def test_the_torch_path_is_the_same_in_chunks(monkeypatch, use_torch_path):
-    inputs = 3 * randn(2, 30, 3), randn(2, 2, 30, 3), lattice.Grid(1.15, 8)
-    whole = value_and_gradients(*inputs)
-    use_torch_path()
-    monkeypatch.setattr(_transfer_torch, "_CHUNK", 15_000)
-    torch.testing.assert_close(value_and_gradients(*inputs), whole)
+    torch.testing.assert_close(value_and_gradients(*inputs), fused)
 
 
 @pytest.mark.parametrize("max_points", [0, 100])
@@ -84,29 +71,23 @@ def test_long_jobs_give_the_same_in_steps(max_points, monkeypatch):
 
 
 @pytest.mark.parametrize("m", [1, 16])
-def test_the_nodes_that_lone_points_fill(m, path):
+def test_the_nodes_that_lone_points_fill(m):
     cloud, grid = 50 * torch.eye(3, dtype=torch.float64)[None], lattice.Grid(0.5, 24)
     vectors = torch.nn.functional.normalize(randn(1, m, 3, 3), dim=3)
-    volumes = [8 * torch.pi**1.5] + [32 / 3 * torch.pi**1.5] * m
-    nodes = lattice.gram(cloud, vectors, grid).nodes[0]
+    volumes = [8 * torch.pi**1.5, 32 / 3 * torch.pi**1.5] * m
+    nodes = lattice.gram(cloud, vectors, grid)[1].flatten()
     assert (nodes * 0.5**3 / 3).tolist() == pytest.approx(volumes, rel=1e-6)
 
 
-def test_points_in_step_are_told_from_random_ones(path):
+def test_aligned_points_are_told_from_random_ones():
     random = 10 * randn(40, 512, 3)
-    assert lattice.keeps_step(random, 1.15).sum() <= 2
+    assert lattice.is_aligned(random, 1.15).sum() <= 2
     # Rows that drift by a whole cell across the cloud, and those that do not drift.
     for period in (3, 3 + 1 / 8):
         rows = random[:3].clone()
         for axis in range(3):
             rows[axis, :, axis] = 1.15 * period * (torch.arange(512) % 8 - 1e4)
-        assert lattice.keeps_step(rows, 1.15).all()
-
-
-def test_both_paths_sum_the_same_phases():
-    clouds, squares = 20 * randn(3, 300, 3), torch.zeros(3, 4, 13, dtype=torch.float64)
-    _coherence._square_sums(clouds.numpy(), 14.0, squares.numpy())
-    torch.testing.assert_close(_coherence._square_sums_in_torch(clouds, 14.0), squares.float())
+        assert lattice.is_aligned(rows, 1.15).all()
 
 
 @pytest.mark.parametrize("max_kept", [0, 2**24])
@@ -116,7 +97,7 @@ def test_the_matrix_and_its_gradient_are_those_of_apply(dim, scale, max_kept, mo
     clouds, grid = (scale * randn(2, 40, dim)).requires_grad_(), lattice.Grid(0.9, 11)
     frame, vectors = randn(dim, dim, seed=1), randn(2, 3, 40, dim, seed=2)
     ours = vectors.flatten(2) @ lattice.matrix(clouds, grid, frame, torch.float64)
-    theirs = (lattice.apply(clouds, vectors @ frame, grid).values @ frame.T).flatten(2)
+    theirs = (lattice.apply(clouds, vectors @ frame, grid)[0] @ frame.T).flatten(2)
     torch.testing.assert_close(ours, theirs)
     gradients = (torch.autograd.grad(x.square().sum(), clouds) for x in (ours, theirs))
     torch.testing.assert_close(*gradients)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from pointcloud_manifold.ops.neighbors import _tree, pairs
+from pointcloud_manifold.ops.neighbors import pairs
 from pointcloud_manifold.ops.neighbors.pairs import Pairs
 
 
@@ -26,16 +26,15 @@ def expected(targets, sources, reach):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(pairs, "_CPU_BLOCK_ELEMENTS", 200)
+    monkeypatch.setattr(pairs, "chunk_size", lambda *args, **options: 200)
     monkeypatch.setattr(pairs, "_WINDOW", 37)
     monkeypatch.setattr(pairs, "_FIRST_WIDTH", 5)
     monkeypatch.setattr(pairs, "_MAX_REMEMBERED", 50)
-    monkeypatch.setattr(_tree, "_SEARCH_ELEMENTS", 2000)
 
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("chunked", [False, True])
-def test_pairs_match_all_pairs(path, seed, chunked, request):
+def test_pairs_match_all_pairs(seed, chunked, request):
     if chunked:
         request.getfixturevalue("small_chunks")
     rng = np.random.default_rng(seed)
@@ -49,16 +48,16 @@ def test_pairs_match_all_pairs(path, seed, chunked, request):
         assert listed(Pairs(queries, sources, reach, 1)) == expected(queries, sources, reach)
 
 
-def test_blocks_are_bounded_and_repeatable_when_all_pairs_count(path):
+def test_blocks_are_bounded_and_repeatable_when_all_pairs_count():
     cloud = torch.tensor(np.random.default_rng(0).normal(size=(1, 600, 2)))
     found = Pairs(cloud, cloud, 100.0, cost=8)
     for _ in range(2):
         sizes = [block.sources.numel() for block in found]
         assert sum(sizes) == 600**2
-        assert 8 * max(sizes) <= pairs._CPU_BLOCK_ELEMENTS
+        assert max(sizes) <= 600**2 / 10
 
 
-def test_an_outlier_and_a_clump_keep_the_work_linear(path):
+def test_an_outlier_and_a_clump_keep_the_work_linear():
     cloud = torch.tensor(np.random.default_rng(0).uniform(0, 300, size=(1, 20_000, 2)))
     cloud[0, 0] = 1e9
     cloud[0, 1:300] = 150.0

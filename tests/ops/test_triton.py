@@ -2,35 +2,36 @@
 
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import threading
+import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from pointcloud_manifold.ops import lattice
-from pointcloud_manifold.ops.lattice import _transfer, _transfer_torch
-from pointcloud_manifold.ops.lattice._grid import Tiles
+import pointcloud_manifold as pcm
+from pointcloud_manifold.fisher.quadrature.lattice_rule import DEFAULT_RTOL, device_grid
 from pointcloud_manifold.ops.runtime import dispatch
 
+triton = pytest.importorskip("triton")
+
+from pointcloud_manifold.ops.lattice import _triton  # noqa: E402
+from pointcloud_manifold.ops.neighbors import _all_pairs_triton  # noqa: E402
+
 ROOT = pathlib.Path(__file__).parents[2]
-ON_CUDA = SimpleNamespace(device=torch.device("cuda"))
+ON_CUDA = SimpleNamespace(
+    is_cuda=True, untyped_storage=lambda: SimpleNamespace(device=torch.device("cuda"))
+)
 
 
-@pytest.fixture
-def triton():
-    return pytest.importorskip("triton")
-
-
-def test_the_interpreted_kernels_give_what_the_cpu_gives(triton):
+def test_the_interpreted_kernels_give_what_the_cpu_gives():
     # Triton decides whether to interpret as it is imported.
-    # Training and many directions take long in it, and launch no kernel that the others do not.
-    chosen = "(rehearsal_triton or interpreted_triton) and not (training_on_device or many)"
-    options = ["-q", "-p", "no:cacheprovider", "-k", chosen]
+    options = ["-q", "-p", "no:cacheprovider", "tests/gpu/test_triton_kernels.py"]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, "tests/gpu"],
+        [sys.executable, "-m", "pytest", *options],
         cwd=ROOT,
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
@@ -41,77 +42,94 @@ def test_the_interpreted_kernels_give_what_the_cpu_gives(triton):
 
 
 class CompileInstead:
-    """Stands in for a kernel, and compiles it for the H100 with the arguments of each launch."""
+    """Stands in for a kernel, and compiles it for a GPU with the arguments of each launch."""
 
-    def __init__(self, kernel):
-        self.kernel, self.compiled = kernel, []
+    def __init__(self, kernel, capability, compiled):
+        self.kernel, self.capability, self.compiled = kernel, capability, compiled
 
     def __getitem__(self, programs):
         return self.compile
 
-    def compile(self, *args, **constants):
-        import triton
+    def compile(self, *args, **options):
         from triton.backends.compiler import GPUTarget
         from triton.runtime.jit import mangle_type
 
-        values = dict(zip(self.kernel.arg_names, args, strict=False))
-        # A launch turns integers that equal one into constants.
-        constants |= {name: 1 for name, x in values.items() if isinstance(x, int) and x == 1}
+        values = dict(zip(self.kernel.params, args, strict=True))
+        constants = {p.name: x for p, x in values.items() if p.is_constexpr or x is None}
         signature = {
-            name: "constexpr" if name in constants else mangle_type(values[name])
-            for name in self.kernel.arg_names
+            p.name: "constexpr" if p.name in constants else mangle_type(x)
+            for p, x in values.items()
         }
         source = triton.compiler.ASTSource(self.kernel, signature, constants)
-        self.compiled.append(triton.compile(source, target=GPUTarget("cuda", 90, 32)))
+        self.compiled.append(
+            triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
+        )
 
 
-@pytest.mark.parametrize(
-    ("dtype", "shape", "window", "order"),
-    [(torch.float32, (2, 5, 3), 8, 1), (torch.float64, (1, 1, 2), 13, 0)],
-)
-def test_the_kernels_compile_for_sm_90(triton, monkeypatch, tmp_path, dtype, shape, window, order):
-    from pointcloud_manifold.ops.lattice import _transfer_triton
-    from pointcloud_manifold.ops.neighbors import _nearest_triton
-
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_compile_without_spills(monkeypatch, tmp_path, capability, dtype):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    scan = CompileInstead(_nearest_triton.scan_kernel)
-    transfer = CompileInstead(_transfer_triton.transfer_kernel)
-    monkeypatch.setattr(_nearest_triton, "scan_kernel", scan)
-    monkeypatch.setattr(_transfer_triton, "transfer_kernel", transfer)
-    clouds = torch.zeros(shape, dtype=dtype)
-    tiles = Tiles.under(clouds, lattice.Grid(1.0, window), dtype)
-    moments = clouds.new_zeros((len(tiles.start), shape[0], *[order + 1] * 3))
-    _transfer_triton.gather(tiles, _transfer_triton.spread(tiles, moments), order + 1)
-    _nearest_triton.scan(clouds, clouds)
-    assert len(scan.compiled + transfer.compiled) == 3
-    for kernel in scan.compiled + transfer.compiled:
-        assert ".target sm_90" in kernel.asm["ptx"]
-        assert kernel.asm["cubin"].startswith(b"\x7fELF")
+    compiled = []
+    kernels = [(_triton, "list"), (_triton, "integrate"), (_all_pairs_triton, "pairs")]
+    for module, name in kernels:
+        stand_in = CompileInstead(getattr(module, f"{name}_kernel"), capability, compiled)
+        monkeypatch.setattr(module, f"{name}_kernel", stand_in)
+    clouds, vectors = torch.zeros(2, 5, 3).double(), torch.zeros(2, 1, 5, 3, dtype=dtype)
+    _triton.integrate(clouds, vectors, device_grid(DEFAULT_RTOL, 3), False, True)
+    _triton.integrate(clouds, vectors[..., :2], device_grid(DEFAULT_RTOL, 3), True, True)
+    _all_pairs_triton.estimate(clouds, vectors, True)
+    _all_pairs_triton.nearest(vectors[:, 0], vectors[:, 0])
+    assert len(compiled) == 7
+    for kernel in compiled:
+        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+        usage = subprocess.check_output(command, text=True)
+        assert re.search(r"STACK:(\d+)", usage)[1] == "0", f"{kernel.name} spills: {usage}"
 
 
-def test_the_choice_holds_for_one_block_thread_and_device(triton):
+@pytest.mark.parametrize("fault", ["differs", "cannot compile"])
+def test_a_faulty_kernel_is_reported_once_and_torch_stands_in(monkeypatch, use_torch_path, fault):
+    def nearest(queries, targets):
+        if fault == "cannot compile":
+            raise RuntimeError("Failed to find C compiler")
+        return (torch.zeros(queries.shape[:2], dtype=torch.int64),)
+
+    a, b = torch.rand(2, 3, 30, 3, generator=torch.Generator().manual_seed(0))
+    expected = pcm.distances.chamfer(a, b)
+    use_torch_path()
+    monkeypatch.setattr(dispatch, "uses_triton", lambda tensor: True)
+    monkeypatch.setattr(dispatch, "_faulty", set())
+    monkeypatch.setattr(_all_pairs_triton, "nearest", nearest)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            torch.testing.assert_close(pcm.distances.chamfer(a, b), expected)
+            pcm.fisher.squared_norm(a, b, 0.3, quadrature="points")
+    assert ["takes the slower torch path" in str(x.message) for x in caught] == [True]
+
+
+def test_triton_is_the_default_and_the_choice_holds_for_one_block_and_thread():
     elsewhere = []
     thread = threading.Thread(target=lambda: elsewhere.append(dispatch.uses_triton(ON_CUDA)))
-    with dispatch.use_triton(not dispatch.TRITON_BY_DEFAULT):
+    with pcm.use_triton(False):
         thread.start()
         thread.join()
-    assert elsewhere == [dispatch.TRITON_BY_DEFAULT]
-    with dispatch.use_triton():
-        with pytest.raises(ZeroDivisionError), dispatch.use_triton(False):
-            1 / dispatch.uses_triton(ON_CUDA)
-        assert dispatch.uses_triton(ON_CUDA)
-        assert not dispatch.uses_triton(torch.zeros(1))
-    assert dispatch.uses_triton(ON_CUDA) == dispatch.TRITON_BY_DEFAULT
+        with pytest.raises(ZeroDivisionError), pcm.use_triton():
+            1 / (not dispatch.uses_triton(ON_CUDA))
+        assert not dispatch.uses_triton(ON_CUDA)
+    assert elsewhere == [True]
+    assert dispatch.uses_triton(ON_CUDA)
+    assert not dispatch.uses_triton(torch.zeros(1))
 
 
 def test_a_choice_that_cannot_be_met_is_refused(monkeypatch):
     monkeypatch.setattr(dispatch, "_has_triton", lambda: False)
-    with pytest.raises(ImportError, match="pip install triton"), dispatch.use_triton():
+    with pytest.raises(ImportError, match="pip install triton"), pcm.use_triton():
         pass
-    with pytest.raises(ValueError, match="enabled must be"), dispatch.use_triton("off"):
+    with pytest.raises(ValueError, match="enabled must be"), pcm.use_triton("off"):
         pass
 
 
 def test_deterministic_algorithms_avoid_atomic_sums(monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert _transfer._implementation(ON_CUDA, SimpleNamespace(triton=True), 1) is _transfer_torch
+    assert not dispatch.uses_triton(ON_CUDA)

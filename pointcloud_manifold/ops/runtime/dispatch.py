@@ -57,7 +57,8 @@ def run_triton(name: str, options: tuple, plain: Kernel, *tensors: Tensor) -> tu
 
     def fused(*inputs: Tensor) -> tuple[Tensor, ...]:
         with torch.cuda.device_of(inputs[0]):
-            return _import(name)(*(x.detach().contiguous() for x in inputs), *options)
+            kernel = pkgutil.resolve_name(f"pointcloud_manifold.ops.{name}")
+            return kernel(*(x.detach().contiguous() for x in inputs), *options)
 
     if variant not in _checked and device not in _faulty:
         generator = torch.Generator().manual_seed(0)
@@ -80,11 +81,6 @@ def run_triton(name: str, options: tuple, plain: Kernel, *tensors: Tensor) -> tu
                 stacklevel=2,
             )
     return (plain if device in _faulty else fused)(*tensors)
-
-
-@functools.cache
-def _import(name: str) -> Kernel:
-    return pkgutil.resolve_name(f"pointcloud_manifold.ops.{name}")
 
 
 @functools.cache

@@ -1,0 +1,152 @@
+"""The training losses never make the host wait for the device, forward or backward."""
+
+import collections
+import math
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pointcloud_manifold as pcm
+from pointcloud_manifold.ops.runtime import dispatch
+
+SIGMA = 0.05
+
+
+def regularizer(**options):
+    module = pcm.nn.IsometricRegularizer(SIGMA, random_state=0, **options)
+
+    def loss(x, y):
+        def decoder(z):
+            return y[0] + (z @ x.flatten(1)).sin().unflatten(1, (-1, 3)) / 10
+
+        return module(decoder, y[:, 0, :1] + y[None, :, 0, 1])
+
+    return loss
+
+
+LOSSES = {
+    "squared_norm": lambda x, y: pcm.fisher.squared_norm(y, x, SIGMA),
+    "points": lambda x, y: pcm.fisher.squared_norm(y, x, SIGMA, quadrature="points"),
+    "inner_product": lambda x, y: pcm.fisher.inner_product(x, y, x, SIGMA),
+    "gram_matrix": lambda x, y: pcm.fisher.gram_matrix(y[:3], x, SIGMA),
+    "chamfer": pcm.distances.chamfer,
+    "hellinger": lambda x, y: pcm.distances.hellinger(x, y, SIGMA),
+    "sliced": lambda x, y: pcm.distances.sliced_wasserstein(x, y, 16, random_state=0),
+}
+#: These draw other random numbers in each call.
+REGULARIZERS = {form: regularizer(form=form) for form in ("full", "probe", "relaxed")}
+ALL = LOSSES | REGULARIZERS
+
+
+def with_gradients(loss, x, y):
+    value = loss(x, y)
+    return value.detach(), *torch.autograd.grad(value.sum(), (x, y))
+
+
+def clouds_on(device, n_clouds=4, n_points=64, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    draws = torch.rand(2, n_clouds, n_points, 3, generator=generator) / 2
+    return [x.to(device).requires_grad_() for x in draws]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_no_value_is_read_from_tensors_that_have_none(name):
+    x, y = clouds_on("meta")
+    assert with_gradients(ALL[name], x, y)[1].shape == x.shape
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+@pytest.mark.parametrize("name", ALL)
+def test_nor_from_fake_cuda_tensors(name):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        x, y = (torch.empty(4, 64, 3, device="cuda") for _ in range(2))
+        assert ALL[name](x, y).is_cuda
+
+
+class Launches(TorchDispatchMode):
+    """Counts torch's operations and Triton's launches, and the bytes of all their arrays."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.bytes = collections.Counter(), 0
+
+    def add(self, name, *values):
+        self.names[name] += 1
+        self.bytes += sum(x.nbytes for x in values if isinstance(x, torch.Tensor))
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        name = operation.overloadpacket.__name__
+        on_device = isinstance(result, torch.Tensor) and result.is_meta
+        if on_device and not (operation.is_view or "empty" in name or name == "_unsafe_view"):
+            self.add(name, result, *args)
+        return result
+
+    def __getitem__(self, programs):
+        return lambda *args, **options: self.add("triton", *args)
+
+
+def test_the_squared_norm_takes_few_launches_and_little_traffic(monkeypatch):
+    pytest.importorskip("triton")
+    from pointcloud_manifold.ops.lattice import _triton
+
+    launches = Launches()
+    monkeypatch.setattr(dispatch, "uses_triton", lambda tensor: True)
+    monkeypatch.setattr(dispatch, "run_triton", lambda _, o, __, *x: _triton.integrate(*x, *o))
+    monkeypatch.setattr(_triton, "list_kernel", launches)
+    monkeypatch.setattr(_triton, "integrate_kernel", launches)
+    inputs = clouds_on("meta", 16, 2048)
+    with launches:
+        with_gradients(LOSSES["squared_norm"], *inputs)
+    assert launches.names["triton"] == 2
+    assert launches.names.total() <= 40, launches.names
+    assert launches.bytes <= 1e9
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("name", ALL)
+def test_the_gpu_is_never_waited_for(cuda_target, name):
+    inputs = clouds_on("cuda")
+    with cuda_target.selected():
+        with_gradients(ALL[name], *inputs)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results = with_gradients(ALL[name], *inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert all(x.isfinite().all() for x in results)
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item())
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_cuda_graph_replays_on_new_clouds(cuda_target, name):
+    inputs, graph, stream = clouds_on("cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with cuda_target.selected():
+        with torch.cuda.stream(stream):
+            with_gradients(ALL[name], *inputs)
+        with torch.cuda.graph(graph, stream=stream):
+            replayed = with_gradients(ALL[name], *inputs)
+        others = [(7 * x.detach()).requires_grad_() for x in clouds_on("cuda", seed=1)]
+        for old, new in zip(inputs, others, strict=True):
+            old.detach().copy_(new.detach())
+        graph.replay()
+        if name in LOSSES:
+            assert_same(replayed, with_gradients(ALL[name], *others))
+        assert math.isfinite(sum(x.sum().item() for x in replayed))
+
+
+@pytest.mark.parametrize("cuda_target", ["cuda_triton"], indirect=True)
+def test_the_losses_compile_as_one_graph(cuda_target):
+    def total(x, y):
+        return torch.stack([loss(x, y).sum() for loss in LOSSES.values()])
+
+    inputs = clouds_on("cuda")
+    found = with_gradients(torch.compile(total, fullgraph=True), *inputs)
+    assert_same(found, with_gradients(total, *inputs))
