@@ -60,8 +60,9 @@ def test_no_value_is_read_from_tensors_that_have_none(name):
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
 @pytest.mark.parametrize("name", ALL)
 def test_nor_from_fake_cuda_tensors(name):
+    # Without a GPU, autograd cannot run a backward pass on them.
     with FakeTensorMode(allow_non_fake_inputs=True):
-        x, y = (torch.empty(4, 64, 3, device="cuda") for _ in range(2))
+        x, y = (torch.empty(4, 64, 3, device="cuda", requires_grad=True) for _ in range(2))
         assert ALL[name](x, y).is_cuda
 
 

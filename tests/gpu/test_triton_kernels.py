@@ -49,10 +49,10 @@ def test_the_lattice_with_a_far_outlier(triton_target, draw, dim, window, m, dty
 
 def test_cells_whose_hashes_collide(triton_target, draw):
     # The key of cell c in cloud b is a function of 1000003 b + c, so these two clouds share all
-    # their keys. Their points are apart, which fills the table as far as it can be.
+    # their keys. Only pairs of points share cells, so the table is well filled.
     grid, n_points = lattice.Grid(0.75, 17), triton_target.size(300, 8)
-    cells = 3 * torch.arange(n_points) - 1000003 * torch.arange(2)[:, None]
-    clouds = 12.0 * cells[..., None].double() + draw(2, n_points, 1) / 10
+    cells = 3 * (torch.arange(n_points) // 2) - 1000003 * torch.arange(2)[:, None]
+    clouds = 12.0 * cells[..., None].double() + draw(2, n_points, 1)
     assert_lattice_sums(triton_target, clouds, draw(2, 1, n_points, 1), grid)
 
 
@@ -88,7 +88,7 @@ def test_nearest(triton_target, draw, n, m, dim, dtype):
     assert torch.equal(found.cpu(), torch.cdist(a.double(), b.double()).argmin(2))
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")  # The interpreter computes with NumPy.
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter computes with NumPy.
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e300])
 def test_points_that_no_cell_holds_give_nan(triton_target, draw, bad):
     clouds, vectors = (

@@ -24,8 +24,9 @@ from pointcloud_manifold._validation import check_positive
 from pointcloud_manifold.ops.neighbors import nodes
 from pointcloud_manifold.ops.neighbors.pairs import BlockFunction, Pairs, Side, negligible_beyond
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.forms import DeviceForm, Form, by_definition, inner_products
+from pointcloud_manifold.ops.runtime.forms import DeviceForm, Form, inner_products
 from pointcloud_manifold.ops.runtime.inputs import constant_on
+from pointcloud_manifold.ops.runtime.operators import pull_back
 
 #: Offsets evaluated together against a point's neighbours.
 _OFFSETS_AT_ONCE = 512
@@ -87,7 +88,13 @@ class NodeRule:
         return Form(kernel, self._gram, self._apply, max_gram=_MAX_FUSED)
 
     def _all_pairs(self, cloud: Tensor, vectors: Tensor, pull: bool) -> tuple[Tensor, ...]:
-        plain = functools.partial(by_definition, self._gram, cloud[0].numel(), pull=pull)
+        def plain(cloud: Tensor, vectors: Tensor) -> tuple[Tensor, ...]:
+            shape = vectors.shape
+            inputs = cloud.repeat_interleave(shape[1], 0), vectors.flatten(0, 1)[:, None].detach()
+            values = self._gram(*inputs)
+            gradients = pull_back(self._gram, 2, [0, 1])(*inputs, torch.ones_like(values))
+            return values.view(shape[:2]), *(x.reshape(shape).to(values) for x in gradients if pull)
+
         name = "neighbors._all_pairs_triton:estimate"
         return dispatch.run_triton(name, (pull,), plain, cloud, vectors)
 

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from pointcloud_manifold.ops.lattice._fused import fused_pass
 from pointcloud_manifold.ops.lattice._grid import FLOOR, TILE, Grid, Tiles
-from pointcloud_manifold.ops.lattice._transfer import gather, spread
+from pointcloud_manifold.ops.lattice._transfer import force, gather, spread
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.forms import DeviceForm, Form, by_definition
+from pointcloud_manifold.ops.runtime.chunks import chunks
+from pointcloud_manifold.ops.runtime.forms import DeviceForm, Form
 
 #: The most directions in one pass of the CPU's kernel, whose fields must stay in the cache.
 _MAX_GRAM, _MAX_APPLY = 15, 7
@@ -75,54 +76,85 @@ def _form(clouds: Tensor, grid: Grid, split: int = 0) -> Form:
 def _on_device(
     grid: Grid, hellinger: bool, triton: bool, clouds: Tensor, vectors: Tensor, pull: bool
 ) -> tuple[Tensor, ...]:
-    def plain(clouds: Tensor, vectors: Tensor) -> tuple[Tensor, ...]:
-        _, n_points, dim = clouds.shape
-        definition = functools.partial(_hellinger if hellinger else _gram, grid, static=True)
-        n_nodes = n_points * math.prod(grid.spans(dim)) * TILE**dim
-        return by_definition(definition, 2 * n_nodes, clouds, vectors, pull)
-
-    if not triton:
-        return plain(clouds, vectors)
     options = grid, hellinger, pull
-    return dispatch.run_triton("lattice._triton:integrate", options, plain, clouds, vectors)
+    plain = functools.partial(_in_torch, *options)
+    if triton:
+        return dispatch.run_triton("lattice._triton:integrate", options, plain, clouds, vectors)
+    return plain(clouds, vectors)
 
 
-def _hellinger(grid: Grid, both: Tensor, weights: Tensor, static: bool = False) -> Tensor:
-    tiles = Tiles.under(both, grid, weights.dtype, static)
-    densities = spread(both, tiles, weights.detach().reshape(-1, 2, 1, 1, 1))
-    sums = squared_gap(*densities.unbind(1)).sum(1).to(both.dtype)
-    return tiles.by_cloud(sums)[:, None, None].to(weights.dtype)
+def _in_torch(
+    grid: Grid, hellinger: bool, pull: bool, clouds: Tensor, vectors: Tensor
+) -> tuple[Tensor, ...]:
+    """Be the `DeviceForm.kernel` in plain torch, with room for all tiles that may be touched."""
+    (n_clouds, n_points, dim), m, parts = clouds.shape, vectors.shape[1], []
+    clouds, vectors = clouds.repeat_interleave(m, 0), vectors.flatten(0, 1)[:, None]
+    n_nodes = n_points * math.prod(grid.spans(dim)) * TILE**dim
+    for rows in chunks(n_clouds * m, n_nodes, clouds.device):
+        x, v = clouds[rows], vectors[rows]
+        tiles = Tiles.under(x, grid, v.dtype, static=True)
+        moments = v.reshape(-1, 2, 1, 1, 1) if hellinger else _moments(v)
+        p, q = spread(x, tiles, moments).unbind(1)
+        if hellinger:
+            p, q = (p + FLOOR).sqrt(), (q + FLOOR).sqrt()
+            integrand, slopes = (p - q).square(), ((p - q) / p, (q - p) / q)
+        else:
+            ratio = q / (p + FLOOR)
+            integrand, slopes = q * ratio, (-ratio.square(), 2 * ratio)
+        parts.append([tiles.by_cloud(integrand.sum(1).to(x.dtype))])
+        if pull:
+            higher = gather(x, tiles, torch.stack(slopes, 1), moments.shape[-1])
+            d_v = torch.zeros_like(v) if hellinger else _first_order(higher[:, 1:], x)
+            parts[-1] += force(x, moments, higher), d_v[:, 0]
+    totals = (torch.cat(results).to(vectors.dtype) for results in zip(*parts, strict=True))
+    return tuple(total.unflatten(0, (n_clouds, m)) for total in totals)
 
 
-# In a flattened cube of moments of order one, the first derivatives along the three axes are the
-# entries 4, 2 and 1.
+# The definitions. In a flattened cube of moments of order one, the entry 0 is a point's mass, and
+# the entries 4, 2 and 1 are its velocity along the three axes.
 
 
-def _fields(clouds: Tensor, vectors: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
-    """Return the fields ``q`` and ``q / p`` of each direction."""
+def _moments(vectors: Tensor) -> Tensor:
+    """Return the moments whose fields are the density p, and its rate q for each direction."""
     n_clouds, m, n_points, dim = vectors.shape
     moments = vectors.new_zeros((n_clouds, n_points, m + 1, 8))
     moments[:, :, 0, 0].fill_(1)
     for axis, component in enumerate(vectors.transpose(1, 2).unbind(3)):
         moments[:, :, 1:, 2 ** (dim - 1 - axis)] = component
-    p, q = spread(clouds, tiles, moments.view(-1, m + 1, 2, 2, 2)).split([1, m], 1)
-    p = p + FLOOR
+    return moments.view(-1, m + 1, 2, 2, 2)
+
+
+def _first_order(moments: Tensor, clouds: Tensor) -> Tensor:
+    """Return the moments of degree one as directions ``(B, m, n, D)``."""
+    n_clouds, n_points, dim = clouds.shape
+    entries = moments[..., :2, :2, :2].reshape(n_clouds, n_points, -1, 8).transpose(1, 2).unbind(3)
+    return torch.stack([entries[2 ** (dim - 1 - axis)] for axis in range(dim)], 3)
+
+
+def _fields(grid: Grid, clouds: Tensor, vectors: Tensor) -> tuple[Tiles, Tensor, Tensor]:
+    """Return the tiles, and on them each direction's ``q`` and ``q / p``."""
+    tiles = Tiles.under(clouds, grid, vectors.dtype)
+    field = spread(clouds, tiles, _moments(vectors))
+    p, q = field[:, :1] + FLOOR, field[:, 1:]
     # Scaling both by a constant near p keeps the powers of p in derivatives within float32.
     scale = p.detach().reciprocal()
-    return q, (q * scale) / (p * scale)
+    return tiles, q, (q * scale) / (p * scale)
 
 
-def _gram(grid: Grid, clouds: Tensor, vectors: Tensor, static: bool = False) -> Tensor:
-    tiles = Tiles.under(clouds, grid, vectors.dtype, static)
-    q, ratios = _fields(clouds, vectors, tiles)
-    # Other devices than the CPU only bring one direction here, and TF32 cannot round this sum.
+def _gram(grid: Grid, clouds: Tensor, vectors: Tensor) -> Tensor:
+    tiles, q, ratios = _fields(grid, clouds, vectors)
+    # Only the CPU brings several directions here, so TF32 never rounds the matrix product.
     products = (ratios * q).sum(2, keepdim=True) if q.shape[1] == 1 else ratios @ q.mT
     total = tiles.by_cloud(products.to(clouds.dtype))
     return ((total + total.mT) / 2).to(q.dtype)
 
 
 def _apply(grid: Grid, clouds: Tensor, vectors: Tensor) -> Tensor:
-    (n_clouds, m, n_points, dim), tiles = vectors.shape, Tiles.under(clouds, grid, vectors.dtype)
-    moments = gather(clouds, tiles, _fields(clouds, vectors, tiles)[1], 1)
-    entries = moments.reshape(n_clouds, n_points, m, 8).transpose(1, 2).unbind(3)
-    return torch.stack([entries[2 ** (dim - 1 - axis)] for axis in range(dim)], 3)
+    tiles, _, ratios = _fields(grid, clouds, vectors)
+    return _first_order(gather(clouds, tiles, ratios, 1), clouds)
+
+
+def _hellinger(grid: Grid, both: Tensor, weights: Tensor) -> Tensor:
+    tiles = Tiles.under(both, grid, weights.dtype)
+    densities = spread(both, tiles, weights.reshape(-1, 2, 1, 1, 1))
+    return tiles.by_cloud(squared_gap(*densities.unbind(1)).sum(1))[:, None, None]

@@ -23,7 +23,7 @@ def _implementation(clouds: Tensor, order: int) -> ModuleType:
     return _transfer_numba if in_numba else _transfer_torch
 
 
-def _force(clouds: Tensor, moments: Tensor, higher: Tensor) -> Tensor:
+def force(clouds: Tensor, moments: Tensor, higher: Tensor) -> Tensor:
     """Differentiate ``<field, spread(moments)>`` in the points, given the field's moments."""
     raised = [higher[:, :, 1:, :-1, :-1], higher[:, :, :-1, 1:, :-1], higher[:, :, :-1, :-1, 1:]]
     columns = [(moments * each).sum((1, 2, 3, 4)) for each in raised[-clouds.shape[-1] :]]
@@ -40,7 +40,7 @@ def _spread_backward(
 ) -> tuple[Tensor | None, ...]:
     order, moving = moments.shape[-1] - 1, clouds.requires_grad
     higher = gather(clouds, tiles, field, order + moving)
-    return _force(clouds, moments, higher) if moving else None, None, _truncated(higher, order)
+    return force(clouds, moments, higher) if moving else None, None, _truncated(higher, order)
 
 
 @torch_op(backward=_spread_backward)
@@ -54,7 +54,7 @@ def _gather_backward(
 ) -> tuple[Tensor | None, ...]:
     moments, d_clouds = _truncated(moments, order), None
     if clouds.requires_grad:
-        d_clouds = _force(clouds, moments, gather(clouds, tiles, field, order + 1))
+        d_clouds = force(clouds, moments, gather(clouds, tiles, field, order + 1))
     return d_clouds, None, spread(clouds, tiles, moments) if field.requires_grad else None
 
 

@@ -8,13 +8,15 @@ and ``q_i = sum_j K_ij (x_i - x_j) . v_j``.
 # Triton reads a kernel's annotations, so only compile-time constants have one.
 # mypy: disable-error-code="no-untyped-def"
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-#: The rows and columns of a tile of pairs, and the warps that share it.
-_TILES = {"nearest": (64, 32, 4), "scores": (64, 32, 4), "gradients": (32, 32, 4)}
+#: The rows and columns of a tile of pairs. Double precision takes half the columns.
+_TILES = {"nearest": (64, 32), "scores": (64, 32), "gradients": (32, 32)}
 
 
 @triton.jit(do_not_specialize=["n", "m", "n_directions"])
@@ -92,13 +94,12 @@ def pairs_kernel(
         tl.store(second_output + place * dim + tl.program_id(1), 2 * tl.sum(first, 1) / n)
 
 
-def _launch(task: str, queries: Tensor, targets: Tensor, m: int, *tensors: Tensor | None) -> None:
-    (n_clouds, n_queries, dim), (n_rows, n_columns, n_warps) = queries.shape, _TILES[task]
+def _launch(task: str, queries: Tensor, targets: Tensor, m: int, *tensors: Any) -> None:
+    (n_clouds, n_queries, dim), (n_rows, n_columns) = queries.shape, _TILES[task]
     programs = n_clouds * m * triton.cdiv(n_queries, n_rows), dim if task == "gradients" else 1
     pairs_kernel[programs](
         *(queries, targets, *tensors, n_queries, targets.shape[1], m),
-        *(task, dim, n_rows, n_columns),
-        num_warps=n_warps,
+        *(task, dim, n_rows, n_columns * 4 // tensors[0].element_size()),
     )
 
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.chunks import chunks
 from pointcloud_manifold.ops.runtime.operators import torch_op
 
 type Definition = Callable[[Tensor, Tensor], Tensor]
@@ -88,26 +87,6 @@ def inner_products(vectors: Tensor, images: Tensor) -> Tensor:
     wide = dispatch.widest_float(vectors.device)
     products = vectors.flatten(2).to(wide) @ images.flatten(2).to(wide).mT
     return ((products + products.mT) / 2).to(vectors.dtype)
-
-
-def by_definition(
-    definition: Definition, entries_each: int, clouds: Tensor, vectors: Tensor, pull: bool
-) -> tuple[Tensor, ...]:
-    """Be the kernel of a `DeviceForm` in plain torch, by differentiating its definition.
-
-    `entries_each` is the size of the definition's arrays for one cloud and one direction.
-    """
-    shape, parts = vectors.shape[:2], []
-    inputs = clouds[:, None].expand(*shape, -1, -1).flatten(0, 1), vectors.flatten(0, 1)[:, None]
-    for rows in chunks(shape.numel(), entries_each, clouds.device):
-        with torch.inference_mode(False), torch.set_grad_enabled(pull):
-            leaves = [x[rows].detach().clone().requires_grad_(pull) for x in inputs]
-            values = definition(*leaves).flatten()
-            wanted = leaves if pull else []
-            gradients = wanted and torch.autograd.grad(values.sum(), wanted, materialize_grads=True)
-        parts.append([values.detach(), *gradients])
-    values, *totals = (torch.cat(results) for results in zip(*parts, strict=True))
-    return values.view(shape), *(x.view(*shape, *x.shape[-2:]).to(vectors.dtype) for x in totals)
 
 
 def _gram_backward(mix: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
