@@ -6,7 +6,7 @@ from pointcloud_manifold.ops.runtime import dispatch
 
 @pytest.fixture
 def use_torch_path(monkeypatch):
-    """A function that makes CPU tensors take the plain torch path of other devices, from then on."""
+    """A function that sends CPU tensors down the torch path of other devices, from then on."""
 
     def switch():
         monkeypatch.setattr(dispatch, "uses_numba", lambda tensor: False)

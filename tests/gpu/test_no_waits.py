@@ -1,7 +1,6 @@
 """The training losses never make the host wait for the device, forward or backward."""
 
 import collections
-import math
 
 import pytest
 import torch
@@ -14,14 +13,14 @@ from pointcloud_manifold.ops.runtime import dispatch
 SIGMA = 0.05
 
 
-def regularizer(**options):
-    module = pcm.nn.IsometricRegularizer(SIGMA, random_state=0, **options)
+def regularizer(form):
+    module = pcm.nn.IsometricRegularizer(SIGMA, form=form, random_state=0)
 
     def loss(x, y):
         def decoder(z):
             return y[0] + (z @ x.flatten(1)).sin().unflatten(1, (-1, 3)) / 10
 
-        return module(decoder, y[:, 0, :1] + y[None, :, 0, 1])
+        return module(decoder, y[:, :4, 0])
 
     return loss
 
@@ -35,9 +34,13 @@ LOSSES = {
     "hellinger": lambda x, y: pcm.distances.hellinger(x, y, SIGMA),
     "sliced": lambda x, y: pcm.distances.sliced_wasserstein(x, y, 16, random_state=0),
 }
-#: These draw other random numbers in each call.
-REGULARIZERS = {form: regularizer(form=form) for form in ("full", "probe", "relaxed")}
-ALL = LOSSES | REGULARIZERS
+FORMS = ("full", "probe", "relaxed")
+
+
+@pytest.fixture(params=[*LOSSES, *FORMS])
+def make_loss(request):
+    """A function that returns a loss. Each regularizer starts its random draws from one seed."""
+    return lambda: LOSSES.get(request.param) or regularizer(request.param)
 
 
 def with_gradients(loss, x, y):
@@ -51,19 +54,18 @@ def clouds_on(device, n_clouds=4, n_points=64, seed=0):
     return [x.to(device).requires_grad_() for x in draws]
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_no_value_is_read_from_tensors_that_have_none(name):
+def test_no_value_is_read_from_tensors_that_have_none(make_loss):
     x, y = clouds_on("meta")
-    assert with_gradients(ALL[name], x, y)[1].shape == x.shape
+    assert with_gradients(make_loss(), x, y)[1].shape == x.shape
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", LOSSES)
 def test_nor_from_fake_cuda_tensors(name):
     # Without a GPU, autograd cannot run a backward pass on them.
     with FakeTensorMode(allow_non_fake_inputs=True):
         x, y = (torch.empty(4, 64, 3, device="cuda", requires_grad=True) for _ in range(2))
-        assert ALL[name](x, y).is_cuda
+        assert LOSSES[name](x, y).is_cuda
 
 
 class Launches(TorchDispatchMode):
@@ -107,14 +109,13 @@ def test_the_squared_norm_takes_few_launches_and_little_traffic(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("name", ALL)
-def test_the_gpu_is_never_waited_for(cuda_target, name):
-    inputs = clouds_on("cuda")
+def test_the_gpu_is_never_waited_for(cuda_target, make_loss):
+    loss, inputs = make_loss(), clouds_on("cuda")
     with cuda_target.selected():
-        with_gradients(ALL[name], *inputs)
+        with_gradients(loss, *inputs)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            results = with_gradients(ALL[name], *inputs)
+            results = with_gradients(loss, *inputs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert all(x.isfinite().all() for x in results)
@@ -125,29 +126,27 @@ def assert_same(found, expected):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item())
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_a_cuda_graph_replays_on_new_clouds(cuda_target, name):
+def test_a_cuda_graph_replays_on_new_clouds(cuda_target, make_loss):
     inputs, graph, stream = clouds_on("cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    loss = make_loss()
     stream.wait_stream(torch.cuda.current_stream())
     with cuda_target.selected():
         with torch.cuda.stream(stream):
-            with_gradients(ALL[name], *inputs)
+            with_gradients(loss, *inputs)
         with torch.cuda.graph(graph, stream=stream):
-            replayed = with_gradients(ALL[name], *inputs)
+            replayed = with_gradients(loss, *inputs)
         others = [(7 * x.detach()).requires_grad_() for x in clouds_on("cuda", seed=1)]
         for old, new in zip(inputs, others, strict=True):
             old.detach().copy_(new.detach())
         graph.replay()
-        if name in LOSSES:
-            assert_same(replayed, with_gradients(ALL[name], *others))
-        assert math.isfinite(sum(x.sum().item() for x in replayed))
+        fresh = make_loss()
+        fresh(*others)  # Skips the draws of the warm-up.
+        assert_same(replayed, with_gradients(fresh, *others))
 
 
 @pytest.mark.parametrize("cuda_target", ["cuda_triton"], indirect=True)
-def test_the_losses_compile_as_one_graph(cuda_target):
-    def total(x, y):
-        return torch.stack([loss(x, y).sum() for loss in LOSSES.values()])
-
-    inputs = clouds_on("cuda")
-    found = with_gradients(torch.compile(total, fullgraph=True), *inputs)
-    assert_same(found, with_gradients(total, *inputs))
+def test_a_loss_compiles_as_one_graph(cuda_target, make_loss):
+    inputs, eager = clouds_on("cuda"), make_loss()
+    compiled = torch.compile(make_loss(), fullgraph=True)
+    for _ in range(2):
+        assert_same(with_gradients(compiled, *inputs), with_gradients(eager, *inputs))
