@@ -133,9 +133,8 @@ class IsometricRegularizer(nn.Module):
         if isinstance(bandwidth, Tensor | np.ndarray) and bandwidth.ndim == 0:
             bandwidth = bandwidth.item()
         unneeded = bandwidth is None and metric == "euclidean"
-        self.bandwidth = (
-            None if unneeded else check_length(check_positive(bandwidth, "bandwidth"), "bandwidth")
-        )
+        self.bandwidth = None if unneeded else check_positive(bandwidth, "bandwidth")
+        check_length(self.bandwidth or 1.0, "bandwidth")
         if mixup is not None and not (isinstance(mixup, numbers.Real) and 0 <= mixup < np.inf):
             raise ValueError(f"mixup must be None or a finite number from 0 up, got {mixup!r}")
         if form == "relaxed" and not scale_free:
