@@ -18,7 +18,7 @@ class Status(enum.IntEnum):
     'CONVERGED'
     """
 
-    #: The energy is at a minimum, and the length holds under refinement.
+    #: The energy is at a minimum, and refining the path no longer changes its length.
     CONVERGED = 0
     #: A solver without a convergence test took all its steps.
     UNCHECKED = 1
