@@ -8,7 +8,13 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from pointcloud_manifold._validation import as_cloud, as_real, check_cloud_shape, check_count
+from pointcloud_manifold._validation import (
+    as_cloud,
+    as_real,
+    check_cloud_shape,
+    check_count,
+    check_flag,
+)
 from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.fisher.cloud_metric import CloudMetric
 from pointcloud_manifold.fisher.form import FisherForm
@@ -40,6 +46,9 @@ class PointCloudStatisticalManifold(OpenSpace):
     rtol : float
     kernel : {"gaussian", "sigmoid"}
         As for :func:`pointcloud_manifold.fisher.inner_product`.
+    landmarks : bool
+        Whether row i of each cloud is the same landmark. Geodesics then join equal rows. By
+        default clouds are sets, whose rows are first matched by an optimal assignment.
     equip : bool
         Whether to equip the space with :class:`InfoRiemannianMetric`.
 
@@ -66,13 +75,14 @@ class PointCloudStatisticalManifold(OpenSpace):
         quadrature: str = "integral",
         rtol: float = DEFAULT_RTOL,
         kernel: str = "gaussian",
+        landmarks: bool = False,
         equip: bool = True,
     ) -> None:
         self.n_points = check_count(n_points, "n_points")
         self.ambient_dim = check_count(ambient_dim, "ambient_dim")
         check_cloud_shape((self.n_points, self.ambient_dim), "(n_points, ambient_dim)")
         self.bandwidth, self.quadrature, self.rtol = bandwidth, quadrature, rtol
-        self.kernel = kernel
+        self.kernel, self.landmarks = kernel, check_flag(landmarks, "landmarks")
         self._form()
         super().__init__((self.n_points, self.ambient_dim), equip)
 
@@ -122,7 +132,9 @@ class PointCloudStatisticalManifold(OpenSpace):
 
     def new(self, equip: bool = True) -> Self:
         """Return a fresh space with the same arguments and shape, as geomstats' quotients need."""
-        options = {name: getattr(self, name) for name in ("quadrature", "rtol", "kernel")}
+        options = {
+            name: getattr(self, name) for name in ("quadrature", "rtol", "kernel", "landmarks")
+        }
         space = type(self)(self.n_points, self.ambient_dim, self.bandwidth, **options, equip=equip)
         return space.flattened() if self.point_ndim == 1 else space
 
@@ -167,8 +179,9 @@ class InfoRiemannianMetric(GeodesicMetric, CurvatureMixin, RandomMixin):
     .. math:: \langle U, V \rangle = \int \frac{\partial_U p \; \partial_V p}{p} \, dx.
 
     See :func:`pointcloud_manifold.fisher.inner_product`. The bandwidth and quadrature are those of
-    the space. Clouds are sets: two are joined after an optimal assignment of their rows, so `dist`
-    ignores row order, and `geodesic` and `log` follow the rows of the initial point.
+    the space. Unless the space has `landmarks`, clouds are sets: two are joined after an optimal
+    assignment of their rows, so `dist` ignores row order, and `geodesic` and `log` follow the rows
+    of the initial point.
 
     Parameters
     ----------
@@ -195,9 +208,9 @@ class InfoRiemannianMetric(GeodesicMetric, CurvatureMixin, RandomMixin):
 
     @property
     def _core(self) -> CloudMetric:
-        return CloudMetric(
-            self._space._form(), (self._space.n_points, self._space.ambient_dim), self.scale
-        )
+        space = self._space
+        shape = space.n_points, space.ambient_dim
+        return CloudMetric(space._form(), shape, self.scale, space.landmarks)
 
     def log(self, point: Array, base_point: Array) -> Array:
         """Return the initial velocity of the geodesic from `base_point`, in its row order."""

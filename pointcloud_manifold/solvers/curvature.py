@@ -64,7 +64,7 @@ def sectional_curvature(inverse: Inverse, a: Tensor, b: Tensor, rounding: float)
     """
     # An orthonormal basis of the plane avoids cancellation in its area.
     unit = functools.partial(torch.nn.functional.normalize, dim=1, eps=torch.finfo(a.dtype).tiny)
-    a, b = (unit(unit(x, p=torch.inf)) for x in (a, b))
+    a, b = unit(a), unit(b)
     b = b - (a * b).sum(1, keepdim=True) * a
     spans = a.any(1) & (b.norm(dim=1) > ROUNDINGS * rounding)
     b = unit(b)

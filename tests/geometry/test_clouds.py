@@ -79,6 +79,17 @@ def test_a_new_space_has_the_same_arguments_and_shape():
         assert not hasattr(old.new(equip=False), "metric")
 
 
+def test_landmarks_keep_their_rows():
+    # The two points trade sides along parallel lines, 20 bandwidths apart.
+    a, b = np.array([[0.0, 0], [30, 20]]), np.array([[30.0, 0], [0, 20]])
+    space = pcm.PointCloudStatisticalManifold(2, 2, 1.0, landmarks=True)
+    metric, sets = space.new().metric, pcm.PointCloudStatisticalManifold(2, 2, 1.0).metric
+    np.testing.assert_allclose([metric.dist(a, b), sets.dist(a, b)], [30, 20], rtol=1e-2)
+    np.testing.assert_allclose(metric.log(b, a), b - a, atol=0.1)
+    np.testing.assert_allclose(metric.geodesic(a, b)(1.0)[0], b)
+    np.testing.assert_allclose(metric.frechet_mean([a, b]), (a + b) / 2, atol=0.1)
+
+
 def test_spaces_pickle_and_copy(space):
     cloud = space.random_point(random_state=0)
     for twin in (pickle.loads(pickle.dumps(space)), copy.deepcopy(space)):

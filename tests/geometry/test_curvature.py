@@ -211,6 +211,13 @@ def test_curvature_of_a_large_cloud_is_that_of_its_moving_part():
     assert_close(moved @ reference.matrix @ u.ravel(), reference.curvature(u, v, v, u))
 
 
+def test_a_batch_whose_matrices_do_not_fit_at_once():
+    clouds = np.arange(300.0)[:, None] + 0.05 * normal(430, 300, 1)
+    metric, momenta = cloud_metric(clouds[0], 0.25), normal(430, 300, 1, seed=1)
+    expected = metric.hamiltonian((clouds[::143], momenta[::143]))
+    assert_close(metric.hamiltonian((clouds, momenta))[::143], expected)
+
+
 def test_batches_dtypes_and_modes():
     metric, (z, a, b) = latent_metric(Sphere()), normal(3, 2).astype(np.float32)
     with torch.inference_mode():

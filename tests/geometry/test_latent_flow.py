@@ -137,6 +137,18 @@ def test_exp_has_a_gradient_and_log_says_that_it_has_none():
         metric.log(*inputs).sum().backward()
 
 
+@pytest.mark.skipif("pytorch" not in gs.__name__, reason="needs the pytorch backend")
+def test_the_gradient_of_exp_through_a_singular_float32_decoder():
+    rng = np.random.default_rng(0)
+    weights, (a, v) = rng.normal(size=(200, 2)) / 14, rng.normal(size=(2, 200)) / 2
+    matrix, space = torch.tensor(weights).float(), pcm.PointCloudStatisticalManifold(1, 2, 1.0)
+    latent = pcm.LatentSpace(lambda z: (z.float() @ matrix).sinh()[:, None], 200, space)
+    vector = torch.tensor(v, requires_grad=True)
+    # The image is flat, so the end's cloud is linear in the vector.
+    (gradient,) = torch.autograd.grad(latent.decode(latent.metric.exp(vector, a)).sum(), vector)
+    np.testing.assert_allclose(gradient, weights @ np.cosh(a @ weights), atol=3e-3)
+
+
 def test_a_shot_past_the_end_of_the_chart_raises():
     def hemisphere(z):
         return torch.nn.functional.normalize(torch.cat([z, 1 + 0 * z], 1))[:, None]

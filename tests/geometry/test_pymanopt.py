@@ -125,6 +125,15 @@ def test_a_cost_through_a_trainable_float32_decoder():
     assert all(p.requires_grad and p.grad is None for p in layer.parameters())
 
 
+def test_norms_follow_a_decoder_that_is_trained_further():
+    surface, (z, v) = Sphere(), normal(2, 2)
+    manifold = pcm.to_pymanopt(latent_space(surface), damping=0)
+    for factor in (1.0, 2.0):
+        surface.one.fill_(factor)
+        expected = 2 * factor * np.linalg.norm(v) / (1 + factor**2 * z @ z)
+        assert manifold.norm(z, v) == pytest.approx(expected, rel=5e-3)
+
+
 def test_steps_stay_in_the_domain_of_the_decoder():
     class Cap(Surface):
         def embed(self, z):
