@@ -3,8 +3,9 @@
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pointcloud_manifold.distances._common import as_pairs, nearest_rows
+from pointcloud_manifold.distances._common import as_pairs
 from pointcloud_manifold.ops.neighbors.gaps import mean_squares
+from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways
 
 
 def chamfer(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> Tensor:
@@ -40,4 +41,4 @@ def chamfer(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> Tensor:
     6.0
     """
     batch, a, b = as_pairs(a, b)
-    return mean_squares(a, b, *nearest_rows(a.detach(), b.detach())).reshape(batch)
+    return mean_squares(a, b, *nearest_both_ways(a, b)).reshape(batch)

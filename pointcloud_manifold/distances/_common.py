@@ -8,7 +8,6 @@ from pointcloud_manifold._validation import check_positive, flatten_batches
 from pointcloud_manifold.ops.neighbors.gaps import matched_gaps
 from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways
 from pointcloud_manifold.ops.runtime.inputs import as_input_cloud
-from pointcloud_manifold.ops.runtime.operators import torch_op
 from pointcloud_manifold.ops.runtime.scaling import magnitude
 
 
@@ -26,15 +25,9 @@ def as_pairs(
     return batch, a, b
 
 
-@torch_op(lambda *clouds: [x.new_empty(x.shape[:2], dtype=torch.int64) for x in clouds])
-def nearest_rows(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the row of each point's nearest neighbour in the other cloud."""
-    return nearest_both_ways(a, b)
-
-
 def nearest_gaps(a: Tensor, b: Tensor) -> list[Tensor]:
     """Return the vectors to each point of `a`, and of `b`, from its nearest in the other cloud."""
-    return matched_gaps(a, b, *nearest_rows(a.detach(), b.detach()))
+    return matched_gaps(a, b, *nearest_both_ways(a, b))
 
 
 def lengths_of(gaps: Tensor) -> Tensor:

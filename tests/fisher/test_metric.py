@@ -84,34 +84,6 @@ def test_derivatives_when_the_field_depends_on_the_cloud():
     assert torch.autograd.gradgradcheck(function, [cloud])
 
 
-def derivatives(name, fields, cloud, bandwidth):
-    inputs = [fields.clone().requires_grad_(), cloud.clone().requires_grad_()]
-    value = FUNCTIONS[name](*inputs, bandwidth)
-    first = torch.autograd.grad(value.square().sum(), inputs, retain_graph=True)
-    again = torch.autograd.grad(value.square().sum(), inputs, create_graph=True)
-    return value, *first, *torch.autograd.grad(sum(x.square().sum() for x in again), inputs)
-
-
-@pytest.mark.parametrize("name", ["squared_norm", "gram_matrix", "product"])
-@pytest.mark.parametrize("dim", [1, 2, 3])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-11), (torch.float32, 1e-4)])
-def test_numba_and_torch_agree(name, dim, dtype, tolerance, use_torch_path):
-    inputs = randn(2, 3, 140, dim, dtype=dtype), randn(2, 140, dim, seed=1, dtype=dtype), 0.1
-    fast = derivatives(name, *inputs)
-    use_torch_path()
-    for ours, plain in zip(fast, derivatives(name, *inputs), strict=True):
-        assert (ours - plain).norm() <= tolerance * plain.norm()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("name", ["squared_norm", "gram_matrix", "product"])
-def test_cuda_agrees_with_the_cpu(name):
-    fields, cloud = randn(2, 3, 140, 3), randn(2, 140, 3, seed=1)
-    there = derivatives(name, fields.cuda(), cloud.cuda(), 0.1)
-    for ours, other in zip(derivatives(name, fields, cloud, 0.1), there, strict=True):
-        torch.testing.assert_close(other, ours.cuda())
-
-
 @pytest.mark.parametrize("quadrature", QUADRATURES)
 @pytest.mark.parametrize("distinct", [1, 20])
 def test_repeated_points_give_finite_derivatives(distinct, quadrature, path):

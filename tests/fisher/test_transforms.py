@@ -63,7 +63,7 @@ def test_the_bandwidth_can_be_chosen_under_a_transform():
 @pytest.mark.parametrize("learnt", [False, True], ids=["number", "tensor"])
 def test_compiled_as_one_graph(learnt):
     def total(v, x, sigma):
-        return sum(f(v, 2 * x, sigma).sum() for n, f in FUNCTIONS.items() if n != "hellinger")
+        return sum(f(v, 2 * x, sigma).sum() for f in FUNCTIONS.values())
 
     inputs = [x.clone().requires_grad_() for x in (V, X, SIGMA)]
     args, leaves = (inputs, inputs) if learnt else ([*inputs[:2], 0.7], inputs[:2])
