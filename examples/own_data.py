@@ -36,7 +36,8 @@ def write_files(folder):
             scan += [665187, 5648349, 241]
             pcm.datasets.write_cloud(folder / name / f"{number}.{suffix}", scan)
         box = trimesh.creation.box(rng.uniform(0.7, 1.3, 3))
-        box.export(folder / "box" / f"{number}.{['obj', 'stl', 'off'][number % 3]}")
+        path = folder / "box" / f"{number}.{['obj', 'stl', 'off'][number % 3]}"
+        pcm.datasets.write_mesh(path, box.vertices, box.faces)
 
 
 parser = argparse.ArgumentParser(description="Draw the latent map of a folder of shapes.")
@@ -54,7 +55,7 @@ with tempfile.TemporaryDirectory() as scratch:
         data = pcm.datasets.load_folder(
             args.folder or scratch, args.points or n_points, random_state=0
         )
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         parser.error(str(error))
 print(data)
 

@@ -59,9 +59,10 @@ class CloudSet:
     def __post_init__(self) -> None:
         for name in PER_CLOUD:
             if (value := getattr(self, name)) is not None:
-                is_ragged = name == "triangles" or (name == "points" and _differ_in_size(value))
-                array = np.fromiter(map(np.asarray, value), object) if is_ragged else value
-                object.__setattr__(self, name, np.asarray(array))
+                convert = as_objects if name == "triangles" else np.asarray
+                object.__setattr__(
+                    self, name, stack_clouds(value) if name == "points" else convert(value)
+                )
         shape = self.points.shape
         is_ragged = len(shape) == 1 and self.points.dtype == object
         for clouds in [cloud[None] for cloud in self.points] if is_ragged else [self.points]:
@@ -106,8 +107,15 @@ class CloudSet:
         return f"CloudSet({self.points.dtype} {self.points.shape}, with {', '.join(known)})"
 
 
-def _differ_in_size(clouds: Any) -> bool:
-    return isinstance(clouds, list | tuple) and len({np.shape(cloud) for cloud in clouds}) > 1
+def as_objects(arrays: Any) -> np.ndarray:
+    """Return a one-dimensional array of objects, with one of the `arrays` in each entry."""
+    return np.fromiter(map(np.asarray, arrays), object)
+
+
+def stack_clouds(clouds: Any) -> np.ndarray:
+    """Return `clouds` as one array: ``(N, n, D)``, or N objects if they differ in size."""
+    differ = isinstance(clouds, list | tuple) and len({np.shape(cloud) for cloud in clouds}) > 1
+    return as_objects(clouds) if differ else np.asarray(clouds)
 
 
 def check_split(split: str | None, found: Iterable[str]) -> None:

@@ -71,7 +71,9 @@ def _load(path: Path, up_axis: int | None) -> CloudSet:
         if len(names) != 1:
             raise ValueError(f"expected an array named 'points', got {found}")
         points = stored_points(read_array(lambda: archive[names[0]]), names[0])
-        arrays = {key: read_array(partial(archive.get, key)) for key in _KEYS if key in found}
+        arrays = {
+            key: read_array(partial(archive.__getitem__, key)) for key in _KEYS if key in found
+        }
         if (labels := arrays.get("labels")) is not None:
             arrays["labels"] = labels[:, 0] if labels.shape[1:] == (1,) else labels
             if labels.dtype.kind in "US":

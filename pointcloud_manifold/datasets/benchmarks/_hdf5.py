@@ -146,23 +146,17 @@ def _class_names(shards: list[Path]) -> tuple[str, ...] | None:
     if (listing := shards[0].with_name("shape_names.txt")).exists():
         with naming(listing):
             return tuple(listing.read_text("utf-8-sig").split())
-    names: dict[int, str] = {}
+    pairs: set[tuple[int, str]] = set()
     for shard in shards:
-        if not (listing := shard.with_name(f"{shard.stem}_id2name.json")).exists():
-            continue
-        with _opened(shard) as file, naming(listing):
-            with naming(shard):
-                labels = _labels(file).tolist()
-            rows = json.loads(listing.read_bytes())
-            if not isinstance(rows, list) or len(rows) != len(labels):
-                raise ValueError(f"expected a list with a name for each of {len(labels)} clouds")
-            for label, name in zip(labels, rows, strict=True):
-                if names.setdefault(label, name) != name:
-                    raise ValueError(f"label {label} is both {names[label]!r} and {name!r}")
-    if not names:
-        return None
-    # A label that no shard uses has no name.
-    return tuple(names.get(label, str(label)) for label in range(min(max(names), 2**16) + 1))
+        if (listing := shard.with_name(f"{shard.stem}_id2name.json")).exists():
+            with _opened(shard) as file, naming(listing):
+                labels, rows = _labels(file).tolist(), json.loads(listing.read_bytes())
+                check_promise(len(labels), len(rows), "names")
+                pairs.update(zip(labels, rows, strict=True))
+    if len(names := dict(pairs)) < len(pairs):
+        raise ValueError("the id2name.json files give one label several names")
+    # A label that no shard uses is named by its number.
+    return tuple(names.get(i, str(i)) for i in range(max(names, default=-1) + 1)) or None
 
 
 @contextlib.contextmanager

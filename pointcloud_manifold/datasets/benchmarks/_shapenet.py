@@ -96,7 +96,7 @@ def load_shapenet_part(
             cloud = collector.add(f"{synset}/{shape}", len(entries), points, np.empty((0, 3)))
         parts.append(labels[KDTree(points).query(cloud)[1]].astype(np.int8))
     return CloudSet(
-        collector.clouds,
+        np.stack(collector.clouds),
         np.array([categories[synset] for _, synset, _ in entries], np.int64),
         tuple(_PARTS),
         up_axis=1,

@@ -11,9 +11,6 @@ import numpy as np
 from pointcloud_manifold.datasets.io._checks import DAMAGED, check_promise, parsing
 from pointcloud_manifold.datasets.io._polygons import Geometry, from_strips, group_by_size
 
-#: A line that is added to a legacy VTK file. See `read_vtk`.
-_END = "end_of_data"
-
 
 def _require(module: str, package: str, path: Path) -> ModuleType:
     """Import `module`, or say how to install the `package` that has it."""
@@ -32,8 +29,11 @@ def read_las(path: Path) -> Geometry:
     if path.suffix.lower() == ".laz":
         _require("lazrs", "laspy[lazrs]", path)
     with path.open("rb") as file, parsing("LAS"), laspy.open(file) as reader:
-        promised, points = reader.header.point_count, reader.read().xyz
-    check_promise(promised, len(points), "points")
+        header, rows = reader.header, reader.read_points(-1).array
+    check_promise(header.point_count, len(rows), "points")
+    points = np.empty((len(rows), 3))
+    for axis, name in enumerate("XYZ"):
+        points[:, axis] = rows[name] * header.scales[axis] + header.offsets[axis]
     return Geometry(points)
 
 
@@ -52,40 +52,38 @@ def read_vtk(path: Path) -> Geometry:
     header = re.search(rb"(?i)\n\s*(ASCII|BINARY)\s+DATASET\s+(POLYDATA|UNSTRUCTURED_GRID)", data)
     if not header:
         raise ValueError("expected a legacy VTK file of POLYDATA or an UNSTRUCTURED_GRID")
+    # The values at points and cells are not needed.
+    for keyword in (b"\nPOINT_DATA ", b"\nCELL_DATA "):
+        data = data[: data.rfind(keyword) + 1 or None]
     if header[1].upper() == b"ASCII":  # Text may have more digits than its declared type.
         data = re.sub(rb"(?i)(\nPOINTS\s+\d+\s+)float", rb"\1double", data, count=1) + b"\n\n"
+    # VTK makes up the points that a cut file lacks, without an error. So a field is appended,
+    # which it finds only if all before it is complete.
+    data += b"FIELD end 1\nend_of_data 1 1 int\n0000\n"
     is_surface = header[2].upper() == b"POLYDATA"
     reader = legacy.vtkPolyDataReader() if is_surface else legacy.vtkUnstructuredGridReader()
-    # VTK makes up the points that a cut file lacks, without an error. But only in a whole file
-    # does it reach an unknown word at the end, and complain of that word.
-    data += f"{_END}\n".encode()
     reader.ReadFromInputStringOn()
     reader.SetBinaryInputString(data, len(data))
-    if not (errors := _run(reader)) or _END not in errors[0]:
+    if not (dataset := _run(reader)).GetFieldData().HasArray("end_of_data"):
         raise ValueError(f"{DAMAGED}: VTK could not read it to its end")
-    return _vtk_geometry(reader.GetOutput())
+    return _vtk_geometry(dataset)
 
 
 def read_vtp(path: Path) -> Geometry:
     """Return the points and faces of a VTK file in XML."""
     reader = _require("vtkmodules.vtkIOXML", "vtk", path).vtkXMLPolyDataReader()
     reader.SetFileName(str(path))
-    if errors := _run(reader):
-        raise ValueError(f"{DAMAGED}, or is no VTP file ({errors[0]})")
-    return _vtk_geometry(reader.GetOutput())
+    return _vtk_geometry(_run(reader))
 
 
-def _run(reader: Any) -> list[str]:
-    """Run a VTK reader, and return the errors that it would otherwise only print."""
+def _run(reader: Any) -> Any:
+    """Return a VTK reader's output, and raise on the errors that it would only print."""
     errors: list[str] = []
-
-    def record(caller: Any, event: str, message: str | None) -> None:
-        errors.append((message or "").partition("): ")[2].strip())
-
-    record.CallDataType = "string0"  # type: ignore[attr-defined]
-    reader.AddObserver("ErrorEvent", record)
+    reader.AddObserver("ErrorEvent", lambda caller, event: errors.append(event))
     reader.Update()
-    return errors
+    if errors:
+        raise ValueError(f"{DAMAGED}: VTK could not read it")
+    return reader.GetOutput()
 
 
 def _vtk_geometry(dataset: Any) -> Geometry:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from pointcloud_manifold._validation import PathLike, RandomState, as_path
-from pointcloud_manifold.datasets._cloud_set import CloudSet, check_split
+from pointcloud_manifold.datasets._cloud_set import CloudSet, as_objects, check_split, stack_clouds
 from pointcloud_manifold.datasets.io._checks import naming
 from pointcloud_manifold.datasets.io._collect import Collector
 from pointcloud_manifold.datasets.io._columns import Columns
@@ -119,13 +119,13 @@ def load_folder(
             collector.add(str(files[row]), len(rows), points, triangles)
     names, labels = np.unique(classes or [], return_inverse=True)
     return CloudSet(
-        collector.clouds,
+        stack_clouds(collector.clouds),
         labels[rows].astype(np.int64) if classes else None,
         tuple(names.tolist()) or None,
         up_axis,
         np.array(splits)[rows] if splits else None,
         files=np.array([str(files[row]) for row in rows]),
-        triangles=collector.triangles if any(map(len, collector.triangles)) else None,
+        triangles=as_objects(collector.triangles) if any(map(len, collector.triangles)) else None,
     )
 
 

@@ -27,6 +27,12 @@ _NUMBER = re.compile(r"[-+\u2212]?(?:\d+(?:[.,']\d+|\s\d{3})*\.?|[.,]\d+)(?:[eE]
 _BLANK = re.compile(r"(?!(?<=\d)[\xa0\u202f]\d{3}(?!\d))\s")
 #: A line such as "version: 1".
 _SETTING = re.compile(r"\s*[a-zA-Z_ ]+[:=]\s*\S+\s*")
+#: How files start that have a table's suffix and rows of numbers, but are no table of points.
+_OTHER_FORMATS = {
+    r"ncols\s|north:": "it is an ESRI or GRASS grid of heights: convert it to XYZ, as GDAL can",
+    r"[cn]?off\s+\d|ply\n": "it is an OFF or PLY file: give it that suffix",
+    r".{0,9}\0": "expected text in ASCII or UTF-8, got UTF-16 or binary data",
+}
 
 
 class Layout(NamedTuple):
@@ -51,6 +57,8 @@ class Layout(NamedTuple):
 
 def split(line: str, sep: str) -> list[str]:
     """Return a line's fields, without their quotes and padding."""
+    if line.isascii() and '"' not in line:  # This shortcut is several times as fast.
+        return line.split() if sep == " " else [field.strip() for field in line.split(sep)]
     line = _BLANK.sub(" ", line.strip()) if sep == " " else line
     return [
         field.strip() for field in next(csv.reader([line], delimiter=sep, skipinitialspace=True))
@@ -65,15 +73,16 @@ def find_layout(file: Iterable[str], sep: str | None, columns: Sequence | None) 
         filled += [line] if _TWO_NUMBERS.search(line) and not COMMENT.match(line) else []
         if len(filled) == _SAMPLE_ROWS:
             break
-    if lines and re.match(r"(?i)\s*ncols\s", lines[0]):
-        raise ValueError("it is an ESRI ASCII grid of heights: convert it to XYZ, as GDAL can")
+    for start_of_file, cause in _OTHER_FORMATS.items():
+        if re.match(start_of_file, "".join(lines[:9]).lstrip(), re.IGNORECASE):
+            raise ValueError(cause)
     present = [s for s in SEPARATORS if s == " " or any(s in line for line in filled[-20:])]
     sep = sep or max(present, key=lambda candidate: _score(filled, candidate))
     rows = [row for row in (split(line, sep) for line in filled) if _n_numbers(row) >= 2]
-    if not rows or "\0" in lines[0][:9]:
+    if not rows:
         raise ValueError(
-            "it holds no points: expected UTF-8 text (not UTF-16) with rows of two or more "
-            "numbers, separated by spaces, tabs, commas, semicolons or bars"
+            "it holds no points: expected rows of two or more numbers, "
+            "separated by spaces, tabs, commas, semicolons or bars"
         )
     # Of equally frequent kinds of row, take the last: titles come first.
     width, usual = statistics.mode((len(row), _n_numbers(row)) for row in reversed(rows))
@@ -81,7 +90,7 @@ def find_layout(file: Iterable[str], sep: str | None, columns: Sequence | None) 
 
     wanted = {column for column in columns or () if isinstance(column, str)}
     names: list[str] = []
-    n_rows, start, names_axes = None, None, False
+    n_rows, start = None, None
     for number, line in enumerate(lines):
         fields, is_comment = split(line, sep), COMMENT.match(line)
         if len(fields) == width and _n_numbers(fields) >= usual:
@@ -90,21 +99,20 @@ def find_layout(file: Iterable[str], sep: str | None, columns: Sequence | None) 
         found = _names(line, sep, sample)
         if wanted <= set(found) if wanted else all(find_axes(found)[:2]):
             if len(found) == width or not is_comment:  # All above the header was a title.
-                names, start, names_axes = found, None, True
+                names, start = found, None
         elif (count := count_in(line, names)) is not None and start is None and n_rows is None:
             n_rows = count
         elif is_comment or _SETTING.fullmatch(line) or start is not None:
             continue
-        elif count is not None or 2 * _n_numbers(fields) >= usual:
+        elif count is not None or _may_be_row(fields, width, usual):
             start = number  # It may be a damaged row, which must be refused and not skipped.
         elif not names and len(found) == width and sum(map(bool, found)) >= max(2, width - 1):
             names = found
     assert start is not None
-    if (
-        not names_axes
-        and n_rows is None
-        and _is_numbered_header(lines[start], sep, sample, columns)
-    ):
+    if not names and any(line.count('"') % 2 for line in lines[:start]):
+        # A spreadsheet has wrapped the text in the header's cells.
+        names = _names(" ".join(map(str.strip, lines[:start])), sep, sample)
+    if not names and n_rows is None and _is_numbered_header(lines[start], sep, sample, columns):
         names, start = split(lines[start], sep), start + 1
     if len(names) not in (0, width) and (wanted or columns is None):
         raise ValueError(
@@ -142,6 +150,12 @@ def _n_numbers(fields: Iterable[str]) -> int:
     return sum(1 for field in fields if NUMBER_LIKE.match(field))
 
 
+def _may_be_row(fields: list[str], width: int, usual: int) -> bool:
+    """Whether `fields` have half the `usual` numbers. A title's date or time is no number."""
+    pattern = NUMBER_LIKE.match if len(fields) == width else _NUMBER.fullmatch
+    return 2 * len(list(filter(pattern, fields))) >= usual
+
+
 def _score(lines: list[str], sep: str) -> tuple[int, int]:
     """Rank a separator by how many numbers it makes of `lines`, and then by how few fields."""
     fields = [field for line in lines[-20:] for field in split(line, sep) if field]
@@ -172,12 +186,8 @@ def _is_numbered_header(line: str, sep: str, sample: list, columns: Sequence | N
     fields = split(line, sep)
     places = [i for i, field in enumerate(fields) if NUMBER_LIKE.match(field)]
     numbers = tuple(fields[i] for i in places)
-    below = [row[i] for row in sample[1:] for i in places[:3] if row[i]]
-    if (
-        not below
-        or len(fields) != len(sample[0])
-        or numbers != tuple(map(str, range(max(2, len(places)))))
-    ):
+    below = [row[i] for row in sample[1:] for i in places[:3] if len(row) == len(fields) and row[i]]
+    if not below or numbers != tuple(map(str, range(max(2, len(places))))):
         return False
     is_named = any(isinstance(column, str) for column in columns or ())
     has_labels = any(

@@ -7,8 +7,9 @@ are plain numbers, so NumPy parses them.
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import trimesh
@@ -20,11 +21,11 @@ _STL_HEADER_BYTES, _STL_TRIANGLE_BYTES = 84, 50
 
 
 def parse_rows(
-    lines: Sequence, width: int, *, exact: bool = True, dtype: type = float
+    lines: Collection, width: int, *, exact: bool = True, dtype: type = float
 ) -> np.ndarray:
     """Return the first `width` numbers of each line. Unless `exact`, more may follow."""
     try:
-        options = {"ndmin": 2, "usecols": None if exact else range(width)}
+        options: dict[str, Any] = {"ndmin": 2, "usecols": None if exact else range(width)}
         rows = np.loadtxt(lines, dtype, **options) if len(lines) else np.empty((0, width), dtype)
     except ValueError as error:
         cause = str(error).partition("; use")[0]
@@ -82,6 +83,7 @@ def read_stl(path: Path) -> Geometry:
     elif not re.search(rb"end ?solid[^\r\n]*\s*\Z", data[-4096:], re.IGNORECASE):
         raise ValueError(f"{DAMAGED}: expected 'endsolid' in the last line of an STL file")
     else:
+        data = data.decode("ascii", "ignore").encode()  # Only the solids' names can be affected.
         data = re.sub(rb"(?i)(end) ?(solid)[^\r\n]*", rb"\1\2", data).replace(b"\r", b"\n")
     with parsing("STL"):
         loaded = trimesh.exchange.stl.load_stl(io.BytesIO(data))

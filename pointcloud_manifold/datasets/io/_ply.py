@@ -42,10 +42,10 @@ def read_ply(path: Path) -> Geometry:
         elements = parse(header, body)
     if not (names := list(vertex := elements.get("vertex", {}))):
         return Geometry(np.empty((0, 3)))
+    axes = [names[i] for i in named_columns(names)]
     with parsing("PLY"):
-        faces = _faces(elements)
-    columns = [np.ravel(vertex[names[i]]) for i in named_columns(names)]
-    return Geometry(np.stack(columns, 1, dtype=np.float64, casting="unsafe"), faces)
+        columns = [np.reshape(vertex[axis], -1) for axis in axes]
+        return Geometry(np.stack(columns, 1, dtype=np.float64, casting="unsafe"), _faces(elements))
 
 
 def _declared(header: str) -> list[tuple[str, int, list[list[str]]]]:
@@ -94,10 +94,11 @@ def _parse_binary(header: str, body: memoryview) -> _Elements:
 
 def _parse_row_by_row(header: str, body: memoryview) -> _Elements:
     """Parse a binary file whose lists differ in length, as in a mesh of triangles and quads."""
-    order, stream, elements = ">" if "big_endian" in header else "<", io.BytesIO(body), {}
+    stream = io.BytesIO(body)
+    elements: _Elements = {}
 
     def as_dtype(kind: str) -> np.dtype:
-        return np.dtype(_TYPES.get(kind, kind)).newbyteorder(order)
+        return np.dtype(_TYPES.get(kind, kind)).newbyteorder(">" if "big_endian" in header else "<")
 
     def take(dtype: np.dtype, count: int = 1) -> np.ndarray:
         return np.frombuffer(stream.read(dtype.itemsize * int(count)), dtype, count)

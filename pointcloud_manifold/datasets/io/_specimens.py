@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pointcloud_manifold._validation import PathLike, as_path, check_count
-from pointcloud_manifold.datasets._cloud_set import CloudSet
+from pointcloud_manifold.datasets._cloud_set import CloudSet, stack_clouds
 from pointcloud_manifold.datasets.io import _table
 from pointcloud_manifold.datasets.io._checks import naming
 from pointcloud_manifold.datasets.io._columns import (
@@ -85,11 +85,11 @@ def _load_long(
     frame = _table.read_frame(path, layout, chosen, decimal, as_text=True).dropna(subset=chosen[0])
     if (key := _table.specimen_column(layout, frame) if key is None else key) is None:
         raise ValueError(f"pass as `by` the one of {layout.names[:20]} that names the specimens")
-    if (frame[key].fillna("") == "").any():
+    if ((names := frame[key].fillna("").astype(str).str.strip()) == "").any():
         raise ValueError(f"column {key} must name the specimen in every row, but some are empty")
-    groups = dict(list(frame.groupby(key, sort=False)))
+    groups = dict(list(frame.groupby(names, sort=False)))
     clouds = [measured(rows[list(chosen)].to_numpy()) for rows in groups.values()]
-    return CloudSet(clouds, names=list(groups))
+    return CloudSet(stack_clouds(clouds), names=np.array(list(groups)))
 
 
 def _load_wide(
@@ -100,10 +100,10 @@ def _load_wide(
     frame = _table.read_frame(path, layout, chosen, decimal, as_text=True).dropna(subset=chosen[0])
     if not layout.names and _table.counts_rows(frame[chosen[0]]):
         raise ValueError(f"column {chosen[0]} counts the rows: pass by={chosen[0]}, and `dim`")
-    others = [column for column in frame if column not in chosen and frame[column].any()]
+    others = [column for column in frame if column not in chosen and frame[column].fillna("").any()]
     key = min(others, key=layout.numeric().__contains__, default=None) if key is None else key
     clouds = frame[list(chosen)].to_numpy().reshape(len(frame), len(points), -1).copy()
-    return CloudSet(clouds, names=None if key is None else frame[key].astype(str).tolist())
+    return CloudSet(clouds, names=None if key is None else frame[key].to_numpy(str))
 
 
 def _named_wide_columns(names: list[str]) -> list[list[int]]:

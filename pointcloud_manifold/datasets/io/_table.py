@@ -79,7 +79,12 @@ def coordinate_columns(
 
 def specimen_column(layout: Layout, frame: pd.DataFrame) -> int | None:
     """Return the column that divides the rows among several specimens, if the header has one."""
-    candidates = (i for i, name in enumerate(layout.names) if _SPECIMEN.fullmatch(plain(name)))
+    names = [plain(name) for name in layout.names]
+    candidates = [i for i, name in enumerate(names) if _SPECIMEN.fullmatch(name)]
+    if "landmark" in names and frame[names.index("landmark")].duplicated().any():
+        # Landmarks repeat only across specimens, whatever their column is called.
+        others = set(range(len(names))) - set(layout.numeric())
+        candidates += [i for i in sorted(others) if names[i] != "landmark"]
     return next((i for i in candidates if 1 < frame[i].nunique() <= len(frame) / 3), None)
 
 
@@ -91,12 +96,8 @@ def read_frame(
     With `as_text`, the other columns are kept as written, so that a name "007" is not taken for 7.
     """
     decimal = decimal or find_decimal([r[i] for r in layout.sample for i in chosen], layout.sep)
-    frame = None if as_text else _with_pandas(path, layout, chosen, decimal)
-    promised = layout.n_rows
-    if frame is None:
-        frame, promised = _line_by_line(path, layout, chosen, decimal)
-    if promised is not None:
-        check_promise(promised, len(frame), "points")
+    if (frame := _with_pandas(path, layout, chosen, decimal, as_text)) is None:
+        frame = _line_by_line(path, layout, chosen, decimal)
     last = frame[chosen[0]].last_valid_index()
     for column, label in () if last is None else frame.loc[last].items():
         if _SUMMARY.fullmatch(str(label)) and (frame[column] == label).sum() == 1 < len(frame):
@@ -105,12 +106,16 @@ def read_frame(
 
 
 def _with_pandas(
-    path: Path, layout: Layout, chosen: tuple[int, ...], decimal: str
+    path: Path, layout: Layout, chosen: tuple[int, ...], decimal: str, as_text: bool
 ) -> pd.DataFrame | None:
-    """Return the rows if all are sound and of one kind, and otherwise None."""
+    """Return the rows if the table is regular, and otherwise None."""
+    width = len(layout.sample[0])
     # To pandas, an open quote joins lines, so it would skip too many.
-    if layout.sep == decimal or any(line.count('"') % 2 for line in layout.preamble):
+    has_open_quote = any(line.count('"') % 2 for line in layout.preamble)
+    numeric = set(layout.numeric())
+    if has_open_quote or layout.sep == decimal or not numeric >= set(chosen):
         return None
+    texts = set(range(width)) - (set(chosen) if as_text else numeric)
     try:
         frame = pd.read_csv(
             path,
@@ -118,27 +123,37 @@ def _with_pandas(
             decimal=decimal,
             header=None,
             skiprows=len(layout.preamble),
-            dtype=dict.fromkeys(chosen, np.float64),
+            dtype=dict.fromkeys(texts, str) | dict.fromkeys(chosen, np.float64),
             encoding_errors="replace",
         )
     except (ValueError, OverflowError, IndexError):
         return None
-    if frame.shape[1] != len(layout.sample[0]) or not set(chosen) <= set(layout.numeric()):
+    # A stray quote makes pandas swallow the rows after it.
+    if frame.shape[1] != width or any("\n" in frame[column].str.cat() for column in texts):
         return None
-    # pandas pads a short row with NaN, and lets a stray quote swallow the rows after it.
+    # pandas pads a short row with NaN.
     last = max(i for i, cells in enumerate(zip(*layout.sample, strict=True)) if any(cells))
-    finite = np.array([np.isfinite(frame[column].to_numpy()) for column in chosen]).all(0)
-    doubtful = frame[~(finite & frame[last].notna().to_numpy())][list(chosen)]
-    texts = (frame[column].astype(str) for column in frame.select_dtypes(exclude="number"))
-    is_sound = doubtful.isna().all(axis=None) and not any("\n" in t.str.cat() for t in texts)
-    # Rows of bare separators must not count towards the promised number.
-    return frame if is_sound and layout.n_rows in (None, len(frame)) else None
+    is_full = frame[last].notna().to_numpy()
+    if not is_full.all() and layout.sep != " ":  # The separators tell empty cells from lost ones.
+        n_above = "".join(layout.preamble).count(layout.sep)
+        n_separators = path.read_bytes().count(layout.sep.encode()) - n_above
+        is_full = is_full | (n_separators == len(frame) * (width - 1))
+    is_sound = np.all([is_full, *(np.isfinite(frame[i].to_numpy()) for i in chosen)], axis=0)
+    if is_sound.all():
+        return frame if layout.n_rows in (None, len(frame)) else None
+    others = frame[~is_sound]
+    if layout.n_rows is None:
+        return frame if others[list(chosen)].isna().all(axis=None) else None
+    # The count lines of further scans must account for all other rows.
+    are_counts = 0 in chosen and others.iloc[:, 1:].isna().all(axis=None)
+    is_whole = are_counts and layout.n_rows + others[0].sum() == is_sound.sum()
+    return frame[is_sound] if is_whole else None
 
 
 def _line_by_line(
     path: Path, layout: Layout, chosen: tuple[int, ...], decimal: str
-) -> tuple[pd.DataFrame, int | None]:
-    """Return the rows and their promised number. Skip what is no row, and name a faulty line."""
+) -> pd.DataFrame:
+    """Return the rows of an irregular table. Skip what is no row, and name a faulty line."""
     rows, promised, width = [], layout.n_rows, len(layout.sample[0])
     headers = [split(line, layout.sep) for line in layout.preamble]
     lines = path.read_text("utf-8-sig", "replace").split("\n")
@@ -151,8 +166,8 @@ def _line_by_line(
                 promised += count  # Another scan follows.
             elif _MAY_BE_ROW.search(line) and not COMMENT.match(line) and fields not in headers:
                 raise ValueError(f"line {number:,}, {line[:80]!r}: {error}") from None
-    frame = pd.DataFrame(rows, columns=range(width))
-    return frame.astype(dict.fromkeys(chosen, np.float64)), promised
+    check_promise(len(rows) if promised is None else promised, len(rows), "points")
+    return pd.DataFrame(rows, columns=range(width)).astype(dict.fromkeys(chosen, np.float64))
 
 
 def _parse_row(fields: list[str], width: int, chosen: tuple[int, ...], decimal: str) -> list:
@@ -190,18 +205,14 @@ def _check_bare_numbers(frame: pd.DataFrame, layout: Layout, suffix: str) -> Non
     numeric, sample = layout.numeric(), layout.sample
     if_points = f"pass columns={tuple(numeric[:3])}"
     check_cloud_shape((len(frame), len(numeric)), "the table")
-    tags = sorted({row[0] for row in sample})
+    tags = [] if 0 in numeric else sorted(frame[0].dropna().astype(str).unique())
     if len(tags) > 1 and all(re.fullmatch("[a-z]{1,2}", tag) for tag in tags):
         raise ValueError(
             f"its rows are tagged {', '.join(tags)}, as in OBJ or Hoppe's A3D format, where only "
             f"one kind are points: keep only those rows, or {if_points} if all are points"
         )
-    values = (
-        pd.DataFrame(sample)[numeric]
-        .replace(",", ".", regex=True)
-        .apply(pd.to_numeric, errors="coerce")
-        .to_numpy()
-    )
+    cells = [row[i].replace(",", ".") for row in sample for i in numeric]
+    values = pd.to_numeric(cells, errors="coerce").reshape(len(sample), -1)
     if frame.shape == values.shape == (4, 4) and values[3].tolist() == [0, 0, 0, 1]:
         raise ValueError(
             "it looks like a 4 x 4 transformation matrix: leave it out of a folder with `pattern`, "
