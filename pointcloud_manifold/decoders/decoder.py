@@ -74,20 +74,21 @@ class Decoder:
     @property
     def eps(self) -> float:
         """The rounding error of the coarsest numbers that the decoder is known to compute with."""
-        return max(torch.finfo(x.dtype).eps for x in self._weights() or [torch.empty(0).double()])
+        dtypes = {torch.float64, *(x.dtype for x in self._weights())}
+        return max(torch.finfo(dtype).eps for dtype in dtypes)
 
-    def _weights(self) -> list[Tensor]:
-        """Return the decoder's floating-point tensors; codes are converted to match the first."""
+    def _weights(self) -> Iterator[Tensor]:
+        """Yield the decoder's floating-point tensors; codes are converted to match the first."""
         module = self.module
         own = () if module is None else itertools.chain(module.parameters(), module.buffers())
-        return [x for x in own if x.is_floating_point()] or list(self.tensors)
+        return (x for x in itertools.chain(own, self.tensors) if x.is_floating_point())
 
     def convert(self, codes: Tensor) -> Tensor:
         """Return the codes in the decoder's dtype and on its device.
 
         They are always copied, since a decoder may work in place.
         """
-        return codes.to((self._weights() or [codes])[0], copy=True)
+        return codes.to(next(self._weights(), codes), copy=True)
 
     def __call__(self, codes: Tensor, higher_derivatives: bool = False) -> Tensor:
         """Return the clouds; they may hold NaN where the codes are outside the domain."""
@@ -118,7 +119,7 @@ class Decoder:
             EvaluationMode(self.statistics) if evaluating else unused,
             KeepActivations() if self.uses_checkpoints else unused,
         ):
-            clouds = call_copy(self.function, rows, frozen=fixed)
+            clouds = call_copy(self.function, rows, frozen=fixed and torch.is_grad_enabled())
         self._check_output(rows, clouds)
         return clouds
 

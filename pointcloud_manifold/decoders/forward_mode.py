@@ -1,7 +1,8 @@
 """Forward-mode derivatives for the layers that most decoders are made of.
 
-They take half the time of two backward passes. But torch cannot take the gradient of all its
-forward-mode formulas, and says so only in the backward pass. So only known ones are let through.
+Forward mode takes half the time of two backward passes. But torch cannot take the gradient of all
+its forward-mode formulas, and it reports that only later, in the user's backward pass. So only
+operations that are known to work are let through.
 """
 
 from typing import Any
@@ -41,6 +42,7 @@ class QuickForwardMode(TorchFunctionMode):
 
 
 def _varies(value: Any) -> bool:
+    """Whether `value` carries a forward-mode derivative."""
     return isinstance(value, Tensor) and unpack_dual(value).tangent is not None
 
 
@@ -58,9 +60,10 @@ def _only_first_varies(first: Tensor, *others: Tensor | None) -> bool:
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Differentiate a linear layer by its input alone, without torch's terms for its weights."""
     linear, (values, slopes) = torch.nn.functional.linear, tuple[Any, ...](unpack_dual(rows))
-    if weight.ndim != 2 or weight.numel() < 2 * values.numel():
+    if not rows.is_cpu or weight.ndim != 2 or weight.numel() < 2 * values.numel():
         return make_dual(linear(values, weight, bias), linear(slopes, weight))
-    # A large layer's time goes into reading its weights and writing their gradient: do so once.
+    # On the CPU, a large layer's time goes into reading its weights and writing their gradient, so
+    # do that once. Other devices gain more from the fewer operations above.
     both = linear(torch.stack([values, slopes]).flatten(0, -2), weight)
     values, slopes = (x.view(*rows.shape[:-1], -1) for x in both.chunk(2))
     # The copies let the next layer work in place.

@@ -50,7 +50,8 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         self.names.add(getattr(func, "__name__", ""))
-        map_arguments(self._note, args, kwargs)
+        if func is not Tensor.detach:  # That is how `call_copy` freezes a module's own parameters.
+            map_arguments(self._note, args, kwargs)
         return func(*args, **(kwargs or {}))
 
     def _note(self, tensor: Tensor) -> Tensor:

@@ -39,6 +39,8 @@ class Ranks:
 
     def join(self, batch: Tensor) -> Tensor:
         """Return the batches of all ranks, one after the other."""
+        if not self.shared:
+            return batch
         padding = (0, 0) * (batch.ndim - 1) + (self.rows.start, self.size - self.rows.stop)
         return self.sum(torch.nn.functional.pad(batch, padding))
 

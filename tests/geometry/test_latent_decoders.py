@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.overrides import has_torch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -42,7 +43,7 @@ def test_the_metric_is_the_pull_back_of_the_evaluation_mode(decoder):
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: f.forward, lambda f: lambda z: f(z) + 0])
 def test_the_decoder_is_left_unchanged(decoder, wrap):
     before = state(decoder)
-    expected = pcm.LatentSpace(copy.deepcopy(decoder).eval(), 2, SPACE).metric.dist(A, B)
+    expected = pcm.LatentSpace(wrap(copy.deepcopy(decoder).eval()), 2, SPACE).metric.dist(A, B)
     metric = pcm.LatentSpace(wrap(decoder), 2, SPACE).metric
     assert metric.dist(A, B) == expected
     value = metric.squared_norm(A, torch.tensor(B, requires_grad=True))
@@ -134,6 +135,13 @@ def test_a_function_is_called_on_the_device_of_its_tensors(dtype):
     with pytest.raises(RuntimeError, match="meta tensor"):
         pcm.LatentSpace(decoder, 2, SPACE)
     assert seen[-1] == (weights.device, dtype)
+
+
+def test_a_module_is_decoded_without_a_mode_that_would_turn_its_kernels_off(decoder):
+    latent, seen = pcm.LatentSpace(decoder, 2, SPACE), []
+    decoder.register_forward_pre_hook(lambda _, x: seen.append(has_torch_function(x)))
+    latent.decode(A)
+    assert seen == [False]
 
 
 def test_a_compiled_module_has_the_same_geometry(decoder):

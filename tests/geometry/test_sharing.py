@@ -32,11 +32,11 @@ def network():
 def test_threads_get_the_serial_answers_and_leave_the_decoder_alone(network):
     before = state(network)
     metrics = [pcm.LatentSpace(f, 2, SPACE).metric for f in (network, lambda z: network(z))]
-    expected = [call(metrics[0]) for call in CALLS]
+    expected = [call(metric) for call in CALLS for metric in metrics]
     with ThreadPoolExecutor(4) as pool:
         found = [pool.submit(call, metric) for call in CALLS for metric in metrics]
     for index, future in enumerate(found):
-        np.testing.assert_array_equal(future.result(), expected[index // 2])
+        np.testing.assert_array_equal(future.result(), expected[index])
     assert state(network) == before
 
 

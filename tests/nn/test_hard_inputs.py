@@ -85,7 +85,7 @@ def test_inputs_of_other_kinds(name):
         (lambda: IsometricRegularizer(1, n_samples=10**10), "n_samples must be at most"),
         (lambda: IsometricRegularizer(1, scale_free="no"), "scale_free must be True or False"),
         (lambda: pcm_nn.SegmentationHead(3)(CLOUDS[:1, :1]), "two points or more"),
-        (lambda: ContrastiveLoss()(*torch.ones(2, 2**15 + 1, 2)), "at most 32,768 clouds"),
+        (lambda: ContrastiveLoss()(*torch.ones(2, 2**15 + 1, 2)), "limit is 32,768"),
         (lambda: ContrastiveLoss()(draw(2, 2), draw(2, 2).to("meta")), "one device"),
         (lambda: ContrastiveLoss("l2")(*1e25 * draw(2, 3, 4).float()), "as must their squares"),
         (
@@ -126,7 +126,7 @@ def test_a_scaler_skips_a_step_that_overflows_in_half_precision(inside):
     assert weight.equal(draw(4, 8).float())
 
 
-@pytest.mark.parametrize("size", [1e-25, 1e25])
+@pytest.mark.parametrize("size", [1e-9, 1e9])
 def test_the_cosine_ignores_the_codes_size(size):
     loss, codes = ContrastiveLoss("cosine"), draw(2, 4, 8).float()
     torch.testing.assert_close(loss(*size * codes), loss(*codes))

@@ -2,8 +2,10 @@ import copy
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from pointcloud_manifold.nn import IsometricRegularizer, PointCapsDecoder
@@ -153,6 +155,21 @@ def test_every_code_takes_part_in_the_samples(n_codes, n_samples, drawn):
     assert codes.grad.norm(dim=1).min() > 0
 
 
+def test_probes_are_independent_and_standard_normal():
+    seen = []
+
+    def decoder(z):
+        seen.append(forward_ad.unpack_dual(z).tangent.detach())
+        return z[:, :, None]
+
+    regularizer = IsometricRegularizer(metric="euclidean", mixup=None, random_state=0)
+    for seed in (None, None, 2, 3):  # The module's own stream, and neighbouring seeds.
+        regularizer(decoder, some_codes(4000, 5), seed)
+    probes = torch.cat(seen, 1).numpy()
+    assert scipy.stats.kstest(probes.ravel(), "norm").pvalue > 0.01
+    np.testing.assert_allclose(np.cov(probes.T), np.eye(20), atol=0.08)
+
+
 def test_the_seed_decides_and_torchs_own_is_untouched():
     decoder, codes, state = network(6), some_codes(8, 6), torch.get_rng_state()
     first, second = (IsometricRegularizer(SIGMA, random_state=3) for _ in range(2))
@@ -288,7 +305,7 @@ def test_no_value_is_read_on_other_devices(form):
 
 
 def test_a_recorded_step_draws_anew_when_it_is_replayed():
-    """Like a CUDA graph, this recording repeats the tensor operations and none of the Python."""
+    """Like a CUDA graph, a compiled one repeats the tensor operations and none of the Python."""
     decoder, codes = network(6).requires_grad_(False), some_codes(8, 6)
     first, second = (IsometricRegularizer(metric="euclidean", random_state=0) for _ in range(2))
     step = torch.compile(lambda z: first(decoder, z), fullgraph=True, backend="aot_eager")

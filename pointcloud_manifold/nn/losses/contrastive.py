@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from pointcloud_manifold._limits import check_size
 from pointcloud_manifold._validation import (
     MAX_AMBIENT_DIM,
     RandomState,
@@ -21,7 +22,8 @@ from pointcloud_manifold.distances.sliced import quantile_features
 from pointcloud_manifold.nn.ranks import Ranks
 from pointcloud_manifold.ops.runtime import dispatch
 
-#: The metrics, with their default temperatures. Sorting brings atoms close, so SW2 is small.
+#: The metrics, with their default temperatures. SW2 compares sorted projections, which differ
+#: less than the codes' entries do, so it takes a lower one.
 TEMPERATURES = {"sw2": 0.01, "l2": 0.1, "cosine": 0.1}
 #: The loss holds a few matrices over all pairs of codes: 16 GiB each at this limit.
 _MAX_CLOUDS = 2**15
@@ -146,11 +148,7 @@ class ContrastiveLoss(nn.Module):
         pairs = self._as_pairs(first, second)
         rng = self._rng if random_state is None else as_generator(random_state)
         ranks = Ranks(pairs, int(rng.integers(2**62)), self.synchronize and self.training)
-        if ranks.size > _MAX_CLOUDS:
-            raise ValueError(
-                f"first and second must hold the codes of at most {_MAX_CLOUDS:,} clouds, as all "
-                f"pairs are compared, got {ranks.size:,}"
-            )
+        check_size(ranks.size, "clouds in a batch, whose pairs are all compared", _MAX_CLOUDS)
         if labels is None:
             groups = torch.arange(ranks.size, device=pairs.device)
         else:
@@ -161,12 +159,12 @@ class ContrastiveLoss(nn.Module):
             directions = slicing_directions(self.n_projections, self.ground_dim, ranks.seed)
         with dispatch.no_autocast():
             products = _CentredProducts.apply(code_features(codes, self.metric, directions))
-        # A row's own squared norm is missing from its squared distances, and cancels anyway.
+        # These are minus the squared distances, up to a constant in each row, which cancels below.
         logits = (2 * products - products.diagonal()) / self.temperature
         itself = torch.eye(len(codes), dtype=torch.bool, device=codes.device)
-        surprise = logits.masked_fill(itself, -math.inf).logsumexp(1, keepdim=True) - logits
+        losses = logits.masked_fill(itself, -math.inf).logsumexp(1, keepdim=True) - logits
         partners = (groups[:, None] == groups) & ~itself
-        return ((surprise * partners).sum(1) / partners.sum(1)).mean()
+        return ((losses * partners).sum(1) / partners.sum(1)).mean()
 
     def check_length(self, length: int, name: str) -> None:
         """Refuse codes that cannot be cut into atoms."""
@@ -195,14 +193,13 @@ def code_features(codes: Tensor, metric: str, directions: Tensor | None) -> Tens
     if metric == "l2":
         return codes / math.sqrt(codes.shape[1])
     if metric == "cosine":
-        sizes = codes.detach().abs().amax(1, keepdim=True)  # Their squares may be out of range.
-        return nn.functional.normalize(codes / sizes.where(sizes > 0, 1), dim=1) / math.sqrt(2)
+        return nn.functional.normalize(codes, dim=1) / math.sqrt(2)
     assert directions is not None
     return quantile_features(codes.unflatten(1, (-1, directions.shape[1])), directions.to(codes))
 
 
 def _may_be_skipped(loss: Tensor, *codes: Tensor) -> bool:
-    """Whether this is training in float16, whose loop expects a step to overflow at times."""
+    """Whether this is training in float16, where a ``GradScaler`` skips steps that overflow."""
     kind = loss.device.type
     return loss.requires_grad and (
         any(isinstance(x, Tensor) and x.dtype == torch.half for x in codes)
