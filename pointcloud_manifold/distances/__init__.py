@@ -4,6 +4,8 @@ from pointcloud_manifold.distances._chamfer import chamfer
 from pointcloud_manifold.distances._earth_movers import earth_movers
 from pointcloud_manifold.distances._hausdorff import averaged_hausdorff, hausdorff
 from pointcloud_manifold.distances._hellinger import hellinger
+from pointcloud_manifold.distances._nearest import nearest_distances
+from pointcloud_manifold.distances._pairwise import pairwise
 from pointcloud_manifold.distances._pairwise_sliced import pairwise_sliced_wasserstein
 from pointcloud_manifold.distances.directions import slicing_directions
 from pointcloud_manifold.distances.sliced import sliced_features, sliced_wasserstein
@@ -14,6 +16,8 @@ __all__ = [
     "earth_movers",
     "hausdorff",
     "hellinger",
+    "nearest_distances",
+    "pairwise",
     "pairwise_sliced_wasserstein",
     "sliced_features",
     "sliced_wasserstein",
