@@ -51,8 +51,10 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize("dim", [1, 2, 3])
+# Many directions are split into groups in the same way in every dimension.
+@pytest.mark.parametrize(
+    ("name", "dim"), [(x, dim) for x in FUNCTIONS for dim in ([1] if x == "many" else [1, 2, 3])]
+)
 def test_first_and_second_derivatives(name, dim, path):
     inputs = [randn(2, 3, 4, dim), randn(2, 4, dim, seed=1), randn(1)[0].abs() / 2]
     inputs = [x.requires_grad_() for x in inputs]
