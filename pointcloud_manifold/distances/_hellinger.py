@@ -122,9 +122,7 @@ def _attempt(
 
 def _on_device(n_first: int, rtol: float, dtype: torch.dtype, both: Tensor) -> Tensor:
     """Return H^2 on one lattice for all values. Double precision resolves smaller ones."""
-    dim = both.shape[2]
-    wide = dim == 3 and dtype == torch.float64
-    grid = grid_for(0.9 * rtol, 1e-12 * rtol) if wide else device_grid(rtol, dim)
+    grid = device_grid(rtol, both.shape[2], wide=dtype == torch.float64)
     squared = lattice.squared_hellinger(both, n_first, grid, dtype)
     # Equal densities differ by rounding, since their terms are added in no fixed order.
     return squared.masked_fill(squared < (16 * torch.finfo(dtype).eps) ** 2, 0)

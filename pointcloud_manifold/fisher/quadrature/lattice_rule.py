@@ -68,15 +68,15 @@ def choose_grid(rtol: float, coarse: bool, level: int) -> lattice.Grid:
     return grid_for(aliasing, rtol * (1.0 if coarse else 0.5) * float(SHARES[level]))
 
 
-def device_grid(rtol: float, dim: int) -> lattice.Grid:
+def device_grid(rtol: float, dim: int, wide: bool = False) -> lattice.Grid:
     """Return the one lattice for all clouds and motions, on devices other than the CPU.
 
-    In one and two dimensions the last level is cheap enough. In three, small values suffer far more
-    from truncation than from aliasing, so the window is wide and the spacing just meets `rtol`.
+    Small values suffer far more from truncation than from aliasing, so the window is wide, and in
+    three dimensions the spacing only just meets `rtol`. There a still wider window is costly, and
+    must be asked for. At the default `rtol`, the windows just fill the blocks of Triton's kernel.
     """
-    if dim < 3:
-        return choose_grid(rtol, False, len(SHARES) - 1)
-    return grid_for(0.9 * rtol, 1e-5 * rtol)
+    aliasing = 0.9 if dim == 3 else 0.07
+    return grid_for(aliasing * rtol, (1e-11 if wide or dim < 3 else 1e-5) * rtol)
 
 
 @functools.lru_cache(maxsize=256)

@@ -26,7 +26,7 @@ _FLOOR, _PHASE = tl.constexpr(FLOOR), tl.constexpr(PHASE)
 #: A coordinate that no window reaches, for the lanes that hold no point or no node.
 _FAR = tl.constexpr(1e4)
 #: The nodes of a block along x, the points that it takes at a time, and the warps that share them.
-_BLOCKS = {torch.float32: (4, 32, 4), torch.float64: (1, 16, 4)}
+_BLOCKS = {torch.float32: (4, 64, 4), torch.float64: (1, 16, 4)}
 _MAX_PROGRAMS = 2**13
 #: Triton's interpreter, which runs kernels on the CPU for the tests, has no bfloat16 products.
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -136,22 +136,30 @@ def _hermite(u, reach):
 
 
 @triton.jit
+def _round(x):
+    """Round float32 numbers to the precision of bfloat16. This is quicker than two conversions."""
+    return (x.to(tl.int32, bitcast=True) + 0x8000 & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _split(x):
     """Return two bfloat16 numbers whose sum has the leading 16 bits of a float32 number."""
-    high = x.to(tl.bfloat16)
-    return high, (x - high.to(tl.float32)).to(tl.bfloat16)
+    high = _round(x)
+    if _INTERPRETED:
+        return high, _round(x - high)
+    else:
+        return high.to(tl.bfloat16), (x - high).to(tl.bfloat16)
 
 
 @triton.jit
 def _dot(a, b):
     """Return ``a @ b`` from the tensor cores, which lack float32 and take it as three products."""
-    if a.dtype == tl.float64 or _INTERPRETED:
-        product = tl.dot(a, b, input_precision="ieee", out_dtype=a.dtype)
+    if a.dtype == tl.float64:
+        return tl.dot(a, b, input_precision="ieee", out_dtype=tl.float64)
     else:
         a_high, a_low = _split(a)
         b_high, b_low = _split(b)
-        product = tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
-    return product
+        return tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
 
 
 @triton.jit
@@ -206,12 +214,11 @@ def integrate_kernel(
         node_x = _nodes(job % n_x, depth, side_x, spacing, dtype)
         node_y = _nodes(job // n_x % n_y, _SIDE, side_y, spacing, dtype)
         node_z = _nodes(job % n_blocks // (n_x * n_y), _SIDE, window - 1, spacing, dtype)
-        first = tl.load(heads + cell.to(tl.int64) * n_lists + tl.arange(0, n_lists))
-        count = tl.load(counts + cell)
+        lists, count = heads + cell.to(tl.int64) * n_lists, tl.load(counts + cell)
 
         # Spread. For the Hellinger distance, (vy, vz) are a point's masses in p and in q.
         p = tl.zeros((depth * _SIDE, _SIDE), dtype)
-        q, linked = p, first
+        q, linked = p, tl.load(lists + tl.arange(0, n_lists))
         for _ in range(0, count, n_lists):
             entries, live = linked - 1, linked > 0
             linked = tl.load(links + entries, mask=live, other=0)
@@ -240,7 +247,8 @@ def integrate_kernel(
         tl.atomic_add(values + direction, tl.sum(integrand), sem="relaxed")
 
         # Gather, along z, x and y in turn. Moving a point raises the Hermite degree on that axis.
-        linked = first
+        # The digits in a name are the degrees along x and z, or along z alone.
+        linked = tl.load(lists + tl.arange(0, n_lists))
         for _ in range(0, count if pull else 0, n_lists):
             entries, live = linked - 1, linked > 0
             linked = tl.load(links + entries, mask=live, other=0)
@@ -248,23 +256,23 @@ def integrate_kernel(
             x, y, z = _load_rows(positions, entries, live, dim, -_FAR)
             vx, vy, vz = _load_rows(vectors + shift * width, points, live, width, 0)
             x0, x1, x2 = _hermite(node_x - x, reach)
-            y0, y1, y2 = _hermite(node_y - y, reach)
             z0, z1, z2 = _hermite(node_z - z, reach)
-            q0, q1 = _dot(z0, d_q), _dot(z1, d_q)
-            q00, q10, q01 = _contract(x0, q0), _contract(x1, q0), _contract(x0, q1)
-            p0, p1 = _dot(z0, d_p), _dot(z1, d_p)
-            p00, p10, p01 = _contract(x0, p0), _contract(x1, p0), _contract(x0, p1)
+            q0 = _dot(z0, d_q)
+            q00, q10, q20 = _contract(x0, q0), _contract(x1, q0), _contract(x2, q0)
+            q1 = _dot(z1, d_q)
+            q01, q11 = _contract(x0, q1), _contract(x1, q1)
+            p0 = _dot(z0, d_p)
+            p00, p10, p01 = _contract(x0, p0), _contract(x1, p0), _contract(x0, _dot(z1, d_p))
+            y0, y1, y2 = _hermite(node_y - y, reach)
             if hellinger:
                 fx = (p10 * vy + q10 * vz) * y0
                 fy = (p00 * vy + q00 * vz) * y1
                 fz = (p01 * vy + q01 * vz) * y0
             else:
-                _add_rows(d_vectors + shift * dim, points, live, dim, q10 * y0, q00 * y1, q01 * y0)
-                q20, q11 = _contract(x2, q0), _contract(x1, q1)
-                q02 = _contract(x0, _dot(z2, d_q))
                 fx = (p10 + q20 * vx + q11 * vz) * y0 + q10 * vy * y1
                 fy = (p00 + q10 * vx + q01 * vz) * y1 + q00 * vy * y2
-                fz = (p01 + q11 * vx + q02 * vz) * y0 + q01 * vy * y1
+                fz = (p01 + q11 * vx + _contract(x0, _dot(z2, d_q)) * vz) * y0 + q01 * vy * y1
+                _add_rows(d_vectors + shift * dim, points, live, dim, q10 * y0, q00 * y1, q01 * y0)
             _add_rows(d_clouds + shift * dim, points, live, dim, fx, fy, fz)
 
 
@@ -278,7 +286,8 @@ def integrate(
     sizes = [n_entries * each for each in (2, 1, n_lists, 1, 1)] + [1]
     table, *lists = clouds.new_zeros(sum(sizes), dtype=torch.int32).split(sizes)
     list_kernel[(triton.cdiv(n_entries, 128),)](
-        clouds, positions, table, *lists, n_points, n_entries, dim, *grid, n_lists, 128
+        *(clouds, positions, table, *lists, n_points, n_entries, dim, *grid, n_lists, 128),
+        enable_fp_fusion=False,  # A cell must come out the same wherever it is computed.
     )
     values = clouds.new_zeros((n_clouds, m))
     d_clouds, d_vectors = vectors.new_zeros((2, n_clouds, m, n_points, dim))
@@ -287,6 +296,8 @@ def integrate(
         *(dim, *grid, n_lists, depth if dim == 3 else 1, hellinger, pull),
         num_warps=n_warps,
         num_stages=1,
+        maxnreg=255,
+        enable_fp_fusion=True,
     )
     gradients = d_clouds, torch.zeros_like(vectors) if hellinger else d_vectors
     return values.to(vectors.dtype), *(gradients if pull else ())

@@ -100,6 +100,7 @@ def _launch(task: str, queries: Tensor, targets: Tensor, m: int, *tensors: Any) 
     pairs_kernel[programs](
         *(queries, targets, *tensors, n_queries, targets.shape[1], m),
         *(task, dim, n_rows, n_columns * 4 // tensors[0].element_size()),
+        enable_fp_fusion=True,
     )
 
 
