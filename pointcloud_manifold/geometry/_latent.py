@@ -1,20 +1,32 @@
 """A decoder's latent space, with the metric of its clouds."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from pointcloud_manifold._validation import check_choice, check_count
+from pointcloud_manifold._validation import (
+    as_cloud,
+    as_shaped,
+    check_choice,
+    check_count,
+    flatten_batches,
+)
 from pointcloud_manifold.decoders.probing import probed_decoder
-from pointcloud_manifold.fisher.form import EuclideanForm
+from pointcloud_manifold.fisher.form import EuclideanForm, FisherForm
 from pointcloud_manifold.fisher.pullback import Pullback
-from pointcloud_manifold.geometry._backend import Array, flatten
+from pointcloud_manifold.geometry._backend import Array, Batch, flatten, widen, with_autograd
 from pointcloud_manifold.geometry._clouds import PointCloudStatisticalManifold
 from pointcloud_manifold.geometry._curvature import CurvatureMixin
 from pointcloud_manifold.geometry._geodesics import GeodesicMetric
 from pointcloud_manifold.geometry._random import RandomMixin
 from pointcloud_manifold.geometry._space import OpenSpace
+from pointcloud_manifold.ops.runtime.chunks import chunks
 from pointcloud_manifold.solvers import GeodesicSolver
+from pointcloud_manifold.solvers.fitting.density import fit_coarse_to_fine
+
+#: Temporary numbers for each point of a fit, and the accuracy of its Fisher matrix.
+_ENTRIES_PER_POINT, _PRECONDITIONER_RTOL = 64, 0.1
 
 
 class LatentSpace(OpenSpace):
@@ -82,6 +94,63 @@ class LatentSpace(OpenSpace):
         """Return the clouds ``(..., n, D)`` of the codes ``(..., dim)``."""
         batch, (codes,) = flatten(self.shape, point=point)
         return batch.restore(self._decoder(codes).to(codes.device))
+
+    @with_autograd
+    def encode(self, cloud: Array, initial: Array = None) -> Array:
+        r"""Return the code whose decoded cloud fits `cloud` best, as densities.
+
+        .. math:: z = \arg\min_z H^2(f(z), X),
+
+        for the Hellinger distance H between Gaussian kernel densities of the cloud space's
+        bandwidth. No point needs a partner, so the cloud may have any size and order, and stray
+        points do little harm. The natural gradient finds a local minimum, first with wide kernels
+        and then with narrower ones. The result has no gradient.
+
+        Parameters
+        ----------
+        cloud : array, shape (..., m, D)
+            In the pose of the decoded clouds: see :func:`~pointcloud_manifold.align`.
+        initial : array, shape (..., dim), optional
+            The code to start from, such as an encoder's. By default zero.
+
+        Examples
+        --------
+        The radius and the height of a ring, from a ring of other points:
+
+        >>> import torch
+        >>> import pointcloud_manifold as pcm
+        >>> def ring(z, n_points=40):
+        ...     angles = torch.arange(n_points) * (2 * torch.pi / n_points)
+        ...     x, y = z[:, :1].exp() * angles.cos(), z[:, :1].exp() * angles.sin() + z[:, 1:]
+        ...     return torch.stack([x, y], 2)
+        >>> space = pcm.LatentSpace(ring, 2, pcm.PointCloudStatisticalManifold(40, 2, 0.2))
+        >>> space.encode(ring(torch.tensor([[0.5, 3.0]]), 77)[0].double()).round(2).tolist()
+        [0.5, 3.0]
+        """
+        clouds, dim = as_cloud(cloud, "cloud"), self.cloud_space.ambient_dim
+        if clouds.shape[-1] != dim:
+            raise ValueError(f"cloud must have shape (..., m, {dim}), got {tuple(clouds.shape)}")
+        start = (
+            clouds.new_zeros(self.dim)
+            if initial is None
+            else as_shaped(initial, "initial", self.shape)
+        )
+        shape, given = flatten_batches(cloud=(clouds, 2), initial=(start, 1))
+        targets, codes = (widen(x.detach()).clone() for x in given)
+        size = _ENTRIES_PER_POINT * (self.cloud_space.n_points + targets.shape[1])
+        for rows in chunks(len(codes), size, codes.device) if len(codes) else ():
+            codes[rows] = self._fit(targets[rows], codes[rows])
+        return Batch(shape, given[0].dtype).restore(codes)
+
+    def _fit(self, targets: Tensor, start: Tensor) -> Tensor:
+        def matrix(codes: Tensor, bandwidth: Any) -> Tensor:
+            form = FisherForm(*self._decoder.shape, bandwidth, rtol=_PRECONDITIONER_RTOL)
+            return Pullback(self._decoder, form.fixed()).matrix(codes)
+
+        def model(codes: Tensor) -> tuple[Tensor, float]:
+            return self._decoder(codes), 0.0
+
+        return fit_coarse_to_fine(model, matrix, targets, start, self.cloud_space.bandwidth).points
 
 
 class PulledBackLatentMetric(GeodesicMetric, CurvatureMixin, RandomMixin):

@@ -15,16 +15,19 @@ from pointcloud_manifold._validation import (
 )
 from pointcloud_manifold.fisher.cloud_metric import CloudMetric
 from pointcloud_manifold.fisher.pullback import Pullback
+from pointcloud_manifold.fisher.warp_metric import WarpMetric
 from pointcloud_manifold.geometry._backend import Array, Batch, flatten, widen, with_autograd
 from pointcloud_manifold.geometry._metric import TensorMetric
 from pointcloud_manifold.geometry._space import check_sample_size, sample_shape
 from pointcloud_manifold.solvers import ConvergenceError
 from pointcloud_manifold.solvers import walk as walking
-from pointcloud_manifold.solvers.gaussian import DampedGaussian
+from pointcloud_manifold.solvers.gaussian import DampedGaussian, RoughGaussian
 
 #: The smallest damping. On clouds it limits the number of Lanczos iterations. On latent spaces it
 #: lies above the rounding error of float32.
 _MIN_CLOUD_DAMPING, _MIN_LATENT_DAMPING = 1e-4, 1e-6
+#: Undamped, each of a warp's hundreds of wrinkles would take as much of a step as a broad bend.
+_WARP_DAMPING = 1e-3
 
 
 class RandomMixin(TensorMetric):
@@ -210,6 +213,8 @@ def _gaussian(core: CloudMetric | Pullback, step_size: float = 0.0) -> DampedGau
     step_size /= math.sqrt(core.scale)
     if isinstance(core, CloudMetric):
         return DampedGaussian(_MIN_CLOUD_DAMPING, step_size)
+    if isinstance(core, WarpMetric):
+        return RoughGaussian(_WARP_DAMPING)
     # Codes have no bandwidth to compare a move with. So a move is limited to the Euclidean length
     # that has length one in the metric's strongest direction.
     return DampedGaussian(_MIN_LATENT_DAMPING, step_size**2)

@@ -7,6 +7,7 @@ from products with G alone. Either way the damping is chosen once the spectrum i
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -120,3 +121,19 @@ class DampedGaussian:
         # The quotient grows with the damping, so the trials that are too small come first.
         too_small = (excess / (eigenvalues[:, None] + trials[:-1, None])).sum(2) < 0
         return eigenvalues + trials[too_small.sum(1, keepdim=True)]
+
+
+class RoughGaussian(DampedGaussian):
+    """The same for a smooth metric whose rough matrix is far cheaper than its exact one."""
+
+    def draw(
+        self, metric: Any, points: Tensor, count: int, generator: np.random.Generator
+    ) -> Tensor:
+        """Return `count` vectors ``(B, count, dim)`` at each of `points` ``(B, dim)``."""
+        noise = white_noise(generator, (len(points), count, points.shape[1]), points)
+        for vectors, point in zip(noise, points, strict=True):
+            matrix = metric.rough_matrix(point[None])[0] / metric.max_eigenvalue
+            matrix.diagonal().add_(self.min_damping)
+            factor = torch.linalg.cholesky(matrix)
+            vectors[:] = torch.linalg.solve_triangular(factor, vectors, upper=False, left=False)
+        return noise

@@ -1,7 +1,8 @@
 """What the solvers need to know of a metric.
 
 `fisher.cloud_metric.CloudMetric` is a `SmoothMetric`, and `fisher.pullback.Pullback` a
-`PullbackMetric`. A *variant* of either is the same metric, evaluated in a way that suits some task.
+`PullbackMetric`; `fisher.warp_metric.WarpMetric` is both. A *variant* of a metric is the same
+metric, evaluated in a way that suits some task.
 """
 
 import functools
@@ -104,12 +105,15 @@ class PullbackMetric(Metric, Protocol):
         """Do as `segments` does, for paths of images ``(B, T + 1, N)``."""
 
 
+def is_smooth(metric: Metric) -> bool:
+    """Tell whether `metric` is a `SmoothMetric`."""
+    return hasattr(metric, "time_to_encounter")
+
+
 def shot_groups(metric: Metric, starts: Tensor, vectors: Tensor) -> Iterator[tuple[Tensor, Metric]]:
     """Yield the rows of geodesics to integrate together, and the variant that suits them."""
-    # A pull-back holds a Jacobian for each geodesic, which counts as `dim` points.
-    size = max(
-        1, metric.batch_size // (starts.shape[1] if isinstance(metric, PullbackMetric) else 4)
-    )
+    # Over kinks, the solver holds a Jacobian for each geodesic, which counts as `dim` points.
+    size = max(1, metric.batch_size // (4 if is_smooth(metric) else starts.shape[1]))
     for mask, variant in metric.suited_to_shots(starts, vectors) if len(starts) else ():
         for rows in mask.nonzero()[:, 0].split(size) if mask.any() else ():
             yield rows, variant

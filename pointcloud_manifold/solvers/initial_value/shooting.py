@@ -21,7 +21,7 @@ from pointcloud_manifold.solvers.paths import (
     measure,
     within_rounding,
 )
-from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric, shot_groups, solving
+from pointcloud_manifold.solvers.protocol import Metric, is_smooth, shot_groups, solving
 from pointcloud_manifold.solvers.result import ConvergenceError
 
 _FIRST_STEPS = 8
@@ -41,7 +41,7 @@ def _refine(
     metric: Metric, starts: Tensor, velocities: Tensor, rtol: float
 ) -> Iterator[tuple[Tensor, Shot]]:
     """Halve the steps until the ends converge. Yield the finished rows and their geodesics."""
-    integrate: Any = roll if isinstance(metric, PullbackMetric) else leapfrog
+    integrate: Any = leapfrog if is_smooth(metric) else roll
     rows, n_steps = torch.arange(len(starts), device=starts.device), _FIRST_STEPS
     speeds = metric.gram(starts, velocities[:, None]).flatten().sqrt()
     patience = min(max(MAX_STEPS // starts.shape[1], _PATIENCE[0]), _PATIENCE[1])

@@ -14,6 +14,7 @@ from pointcloud_manifold.solvers.protocol import (
     Metric,
     PullbackMetric,
     SmoothMetric,
+    is_smooth,
     shot_groups,
     solving,
 )
@@ -119,7 +120,7 @@ def transport(
     last = last * (_norm(metric, starts, first) / _norm(metric, ends, last)).nan_to_num(1.0, 1.0)
     share, rest = _split(metric, starts, vectors, first)
     length, carried = _norm(metric, starts, rest), torch.full_like(vectors, torch.nan)
-    follow: Any = _by_rolling if isinstance(metric, PullbackMetric) else _by_midpoint_rule
+    follow: Any = _by_midpoint_rule if is_smooth(metric) else _by_rolling
 
     def corrected(rows: Tensor, rests: Tensor) -> Tensor:
         _, rests = _split(metric, ends[rows], rests, last[rows])

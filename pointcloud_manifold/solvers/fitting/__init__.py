@@ -1,0 +1,1 @@
+"""Fit poses, warps and codes to clouds of any size."""

@@ -1,0 +1,57 @@
+"""Fit smooth warps of a template to clouds."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from pointcloud_manifold.fisher.form import FisherForm
+from pointcloud_manifold.fisher.warp import SmoothWarp
+from pointcloud_manifold.fisher.warp_metric import rough_matrix
+from pointcloud_manifold.solvers.fitting.density import fit_coarse_to_fine
+from pointcloud_manifold.solvers.lbfgs import Minimum
+
+#: The default weight of a warp's roughness in the cost of a fit.
+STIFFNESS = 3e-3
+#: A warp pays, with this weight, where it compresses a direction below this share of its mean
+#: stretch. That keeps it from folding the surface.
+_FOLD_WEIGHT, _LEAST_STRETCH = 10.0, 0.5
+#: A fit stops when a step promises less than this share of the cost.
+_TOLERANCE = 5e-3
+
+
+@dataclass
+class Registration:
+    """Fits `warp` to clouds, with `stiffness` as the weight of its roughness."""
+
+    warp: SmoothWarp
+    stiffness: float = STIFFNESS
+    _matrices: dict[float, Tensor] = field(default_factory=dict)
+
+    def fit(self, targets: Tensor, start: Tensor, bandwidth: float) -> Minimum:
+        """Fit codes ``(B, dim)`` to `targets` ``(B, m, D)``, from the codes `start`."""
+        return fit_coarse_to_fine(self._model, self._matrix, targets, start, bandwidth, _TOLERANCE)
+
+    def _model(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        stretches = self.warp.stretches(codes)
+        with torch.no_grad():
+            identity = torch.eye(stretches.shape[-1]).to(codes)
+            least = _LEAST_STRETCH * stretches.diagonal(0, 2, 3).mean((1, 2))
+            # Few points are compressed, and Cholesky finds them far sooner than eigenvalues do.
+            failures = torch.linalg.cholesky_ex(stretches - least.view(-1, 1, 1, 1) * identity).info
+            rows, points = failures.nonzero(as_tuple=True)
+        penalty = self.stiffness * codes.square().sum(1)
+        if len(rows):
+            lack = (least[rows, None] - torch.linalg.eigvalsh(stretches[rows, points])).relu()
+            penalty = penalty.index_add(
+                0, rows, lack.square().sum(1), alpha=_FOLD_WEIGHT / failures.shape[1]
+            )
+        return self.warp(codes), penalty
+
+    def _matrix(self, codes: Tensor, bandwidth: float) -> Tensor:
+        """Return one rough matrix for all fits, from the Fisher metric at the template."""
+        if bandwidth not in self._matrices:
+            form = FisherForm(*self.warp.template.shape, bandwidth)
+            matrix = rough_matrix(self.warp, torch.zeros_like(codes[0]), form, self.stiffness)
+            self._matrices[bandwidth] = matrix[None]
+        return self._matrices[bandwidth]
