@@ -1,6 +1,8 @@
+from ._atlas import ShapeAtlas as ShapeAtlas
 from ._autoencoder import PointCloudAutoencoder as PointCloudAutoencoder
 from ._callback import IsometricCallback as IsometricCallback
 from ._embedding import WassersteinEmbedding as WassersteinEmbedding
+from ._pca import MetricPCA as MetricPCA
 from ._segmenter import PartSegmenter as PartSegmenter
 from .evaluation.clustering import ClusteringScore as ClusteringScore
 from .evaluation.clustering import gmm_clustering as gmm_clustering

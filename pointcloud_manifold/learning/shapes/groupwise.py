@@ -1,0 +1,162 @@
+"""Register a group of specimens to a template, and find a template that favours none of them."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from pointcloud_manifold.fisher.warp import SmoothWarp, build_warp
+from pointcloud_manifold.learning.shapes.specimens import Specimen
+from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways
+from pointcloud_manifold.solvers.fitting.alignment import Candidates, find_poses
+from pointcloud_manifold.solvers.fitting.density import center_and_radius, squared_hellinger
+from pointcloud_manifold.solvers.fitting.registration import Registration
+
+#: The template is moved to the mean of at most this many specimens, this many times.
+TEMPLATE_SPECIMENS, TEMPLATE_ROUNDS = 24, 2
+#: Specimens that are fitted as one batch, between two updates of the progress bar.
+_BATCH = 12
+#: A residual is averaged over this many of the template's points.
+_NEIGHBORS = 8
+
+
+@dataclass(frozen=True)
+class Fits:
+    """Specimens ``(N, n, D)`` that were brought to the template's size and pose, and fitted.
+
+    A specimen x became the target ``scale * x @ rotation.T + translation``.
+    """
+
+    targets: Tensor
+    rotations: Tensor
+    translations: Tensor
+    scales: Tensor
+    codes: Tensor
+    #: The Hellinger distance between each target and its warped template.
+    errors: Tensor
+
+    def in_own_coordinates(self, points: Tensor) -> Tensor:
+        """Take `points` ``(N, m, D)`` from the template's frame to each specimen's."""
+        return (points - self.translations[:, None]) @ self.rotations / self.scales[:, None, None]
+
+
+def register(
+    registration: Registration,
+    samples: Tensor,
+    align: bool,
+    reflect: bool,
+    advance: Callable[[int], object],
+) -> Fits:
+    """Fit the template to each of `samples`, and call `advance` with each count that is done.
+
+    Without `align` the samples keep their orientation. All are fitted at the template's size, so
+    that one bandwidth suits them, and each fit is independent of the others.
+    """
+    warp, parts = registration.warp, []
+    for clouds in samples.split(_BATCH):
+        poses = _poses(clouds, warp.template, align, reflect)
+        targets = poses.apply(clouds)
+        found = registration.fit(
+            targets, clouds.new_zeros((len(targets), warp.dim)), warp.bandwidth
+        )
+        # Of poses that are rigidly about as good, the right one needs the least warping.
+        rows = poses._replace(costs=found.values).best_rows()
+        part = [
+            x[rows]
+            for x in (targets, poses.rotations, poses.translations, poses.scales, found.points)
+        ]
+        errors = squared_hellinger(warp(part[-1]), part[0], warp.bandwidth).clamp(min=0).sqrt()
+        parts.append((*part, errors))
+        advance(len(clouds))
+    return Fits(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _poses(clouds: Tensor, template: Tensor, align: bool, reflect: bool) -> Candidates:
+    n_clouds, _, dim = clouds.shape
+    if align:
+        return find_poses(clouds, template.expand(n_clouds, -1, -1), scale=True, reflect=reflect)
+    (centers, radii), (goal, size) = map(center_and_radius, (clouds, template[None]))
+    identities = torch.eye(dim).to(clouds).expand(n_clouds, -1, -1)
+    scales, translations = (size / radii).flatten(), (goal - size / radii * centers)[:, 0]
+    return Candidates(torch.arange(n_clouds), identities, translations, scales, 0 * scales)
+
+
+def find_template(
+    specimens: list[Specimen],
+    samples: Tensor,
+    fit: Callable[[SmoothWarp, Tensor, bool], Fits],
+    n_functions: int | None,
+    seed: int,
+) -> tuple[Specimen, SmoothWarp]:
+    """Return the template, and the warps of its sample. Neither depends on the specimens' order.
+
+    A typical specimen is the first template. Each round fits it to the others, and moves it to the
+    mean of the fits. ``fit(warp, samples, aligned)`` registers samples, which may be `aligned`.
+    """
+    distances = _distances_from_typical(samples)
+    order = distances.argsort().tolist()
+    first = _first_template(specimens, order)
+    template, warp = specimens[first], build_warp(samples[first], n_functions)
+    # Evenly spaced ranks hold typical and unusual specimens in their true shares.
+    count = min(len(order), TEMPLATE_SPECIMENS)
+    targets = samples[[order[int((rank + 0.5) * len(order) / count)] for rank in range(count)]]
+    if template.triangles is None:
+        template = dataclasses.replace(template, points=samples[first].numpy())
+    for index in range(TEMPLATE_ROUNDS):
+        fits = fit(warp, targets, index > 0)
+        points, targets = torch.from_numpy(template.points), fits.targets
+        moved = warp.carry(fits.codes.mean(0, keepdim=True), points)[0]
+        moved += _mean_residual(warp, fits, points)
+        template = dataclasses.replace(template, points=moved.numpy())
+        warp = build_warp(template.sample(samples.shape[1], seed), n_functions)
+    return template, warp
+
+
+def _distances_from_typical(samples: Tensor) -> Tensor:
+    """Rank shapes by features that ignore pose and size: their radial profile and their axes."""
+    centers, radii = center_and_radius(samples)
+    unit = (samples - centers) / radii
+    profile = unit.norm(dim=2).quantile(torch.linspace(0.05, 0.95, 10).to(unit), dim=1).T
+    axes = torch.linalg.svdvals(unit) / unit.shape[1] ** 0.5
+    features = torch.cat([profile, axes], 1)
+    # The last term only breaks ties, as between two specimens, whatever their order.
+    return (features - features.mean(0)).norm(dim=1) + 1e-9 * features.sum(1)
+
+
+def _first_template(specimens: list[Specimen], order: list[int]) -> int:
+    """Return the most typical mesh of the usual topology, or else the most typical cloud."""
+    meshes = [index for index in order if specimens[index].triangles is not None]
+    if not meshes:
+        return order[0]
+    topology = {index: specimens[index].euler_characteristic() for index in meshes}
+    counts = Counter(topology.values())
+    return max(meshes, key=lambda index: (counts[topology[index]], topology[index]))
+
+
+def _mean_residual(warp: SmoothWarp, fits: Fits, points: Tensor) -> Tensor:
+    """Return what the fits miss on average, at `points` on the template.
+
+    A smooth warp cannot remove the fine detail of the specimen that the template came from. Every
+    fit misses its target there in the same way, so adding the mean residual does remove it.
+    """
+    fitted, reach = warp(fits.codes), 2 * warp.bandwidth
+    to_target, to_fitted = nearest_both_ways(fitted, fits.targets)
+    outward = fits.targets.take_along_dim(to_target[..., None], 1) - fitted
+    inward = fits.targets - fitted.take_along_dim(to_fitted[..., None], 1)
+    rows = torch.cat([torch.arange(fitted.shape[1]).expand_as(to_target), to_fitted], 1).flatten()
+    residuals = torch.cat([outward, inward], 1).flatten(0, 1)
+    # Stray points and the rims of holes have long residuals, which get little weight.
+    weights = (-residuals.square().sum(1, keepdim=True) / (2 * reach**2)).exp()
+    sums = fitted.new_zeros((fitted.shape[1], fitted.shape[2] + 1))
+    sums.index_add_(0, rows, torch.cat([weights * residuals, weights], 1))
+
+    count = min(_NEIGHBORS, len(sums))
+    gaps, near = KDTree(warp.template.numpy()).query(points.numpy(), k=np.arange(count) + 1)
+    shares = torch.from_numpy(gaps / warp.bandwidth).square().div(-2).softmax(1)
+    smoothed = (shares[..., None] * sums[near]).sum(1)
+    return smoothed[:, :-1] / smoothed[:, -1:].clamp(min=1e-3)

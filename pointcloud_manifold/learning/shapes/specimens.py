@@ -1,0 +1,100 @@
+"""Check the shapes that an atlas is given, and sample them evenly."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pointcloud_manifold import datasets
+from pointcloud_manifold._validation import as_cloud, as_triangles
+from pointcloud_manifold.learning.clouds import check_no_data_points
+
+#: The default number of points in a sample, by the number of coordinates.
+_DEFAULT_POINTS = {2: 300, 3: 1000}
+#: A mesh first becomes a cloud with this many points for each of its sample, so that meshes and
+#: clouds are thinned alike.
+_CANDIDATES_PER_POINT = 4
+#: A specimen that is this many times larger or smaller than the median is taken for other units.
+_UNITS_RATIO = 8.0
+
+
+@dataclass(frozen=True)
+class Specimen:
+    """One shape: a cloud, or a mesh if it has `triangles`. Errors call it by its `name`."""
+
+    name: str
+    points: np.ndarray
+    triangles: np.ndarray | None = None
+
+    def sample(self, n_points: int, seed: int) -> Tensor:
+        """Return even points ``(n_points, D)``. They do not depend on the other specimens."""
+        try:
+            points, count = self.points, _CANDIDATES_PER_POINT * n_points
+            if self.triangles is not None:
+                points = datasets.sample_mesh(
+                    points, self.triangles, count, even=False, random_state=seed
+                )
+            return torch.from_numpy(datasets.resample(points, n_points, seed))
+        except ValueError as error:
+            raise ValueError(f"{self.name} cannot be sampled: {error}") from error
+
+    def euler_characteristic(self) -> int:
+        """Return vertices less edges plus triangles, which each hole in a mesh lowers by one."""
+        # Some formats, such as STL, repeat a vertex for each of its triangles.
+        triangles = np.unique(self.points, axis=0, return_inverse=True)[1][self.triangles]
+        sides = np.sort(triangles[:, [[0, 1], [1, 2], [2, 0]]].reshape(-1, 2), axis=1)
+        n_edges = len(np.unique(sides @ [len(self.points), 1]))
+        return len(np.unique(triangles)) - n_edges + len(triangles)
+
+
+def as_specimens(shapes: Any, dim: int | None = None) -> list[Specimen]:
+    """Return the specimens of a `CloudSet`, or of a list of clouds and meshes."""
+    files = getattr(shapes, "files", None)
+    if isinstance(shapes, datasets.CloudSet):
+        faces = [None] * len(shapes) if shapes.triangles is None else shapes.triangles
+        shapes = list(zip(shapes.points, faces, strict=True))
+    if isinstance(shapes, str) or not hasattr(shapes, "__len__") or len(shapes) == 0:
+        raise ValueError(
+            "shapes must be a list of clouds or of (vertices, triangles) pairs, or a CloudSet such "
+            f"as datasets.load_folder(folder, n_points=None) returns, got {shapes!r}"
+        )
+    specimens: list[Specimen] = []
+    for index, shape in enumerate(shapes):
+        name = f"shape {index}" + ("" if files is None else f" ({files[index]})")
+        is_pair = isinstance(shape, tuple | list) and len(shape) == 2 and np.ndim(shape[0]) == 2
+        vertices, triangles = shape if is_pair else (shape, None)
+        points = as_cloud(vertices, name).detach().cpu().double().numpy()
+        dim = dim or points.shape[-1]
+        if points.ndim != 2 or points.shape[1] != dim or dim not in _DEFAULT_POINTS:
+            expected = (
+                f"(n, {dim}) like the others" if dim in _DEFAULT_POINTS else "(n, 2) or (n, 3)"
+            )
+            raise ValueError(f"{name} must have shape {expected}, got {points.shape}")
+        is_mesh = triangles is not None and len(triangles) > 0
+        try:
+            rows = as_triangles(triangles, len(points)) if is_mesh else None
+        except ValueError as error:
+            raise ValueError(f"{name} is no mesh: {error}") from error
+        specimens.append(Specimen(name, points, rows))
+    check_no_data_points([specimen.points for specimen in specimens], "shapes")
+    return specimens
+
+
+def default_n_points(specimens: list[Specimen]) -> int:
+    """Return the size of the samples. Clouds are not sampled more finely than most of them are."""
+    most = _DEFAULT_POINTS[specimens[0].points.shape[1]]
+    counts = [len(x.points) if x.triangles is None else most for x in specimens]
+    return min(most, int(np.median(counts)))
+
+
+def check_units(specimens: list[Specimen], radii: Tensor, typical: float) -> None:
+    """Refuse a specimen that is so far from the `typical` radius that its units must differ."""
+    ratios = radii.flatten() / typical
+    index = int(ratios.log().abs().argmax())
+    if not 1 / _UNITS_RATIO < ratios[index] < _UNITS_RATIO:
+        raise ValueError(
+            f"{specimens[index].name} is {ratios[index]:.3g} times as large as the typical shape: "
+            "convert it to the others' units, or pass scale=True to leave size out of the study"
+        )
