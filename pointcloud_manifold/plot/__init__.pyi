@@ -10,5 +10,7 @@ from ._latent import latent_map as latent_map
 from ._latent import latent_path as latent_path
 from ._latent import metric_ellipses as metric_ellipses
 from ._latent import mixture_ellipses as mixture_ellipses
+from ._meshes import mesh as mesh
+from ._meshes import modes as modes
 from ._paths import gif as gif
 from ._paths import strip as strip
