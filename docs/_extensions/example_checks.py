@@ -18,6 +18,20 @@ def quick_start(run):
 
 
 @check
+def mesh_study(run):
+    assert run.p_value < 0.01, run.p_value
+    assert run.atlas.fit_errors_.max() < 0.12, run.atlas.fit_errors_
+    assert 0.5 < run.difference.max() < 1.5, run.difference.max()  # The cusps differ by 1.25.
+
+
+@check
+def cell_study(run):
+    assert run.accuracy > 0.65, run.accuracy
+    gaps = [KDTree(cloud).query(cloud, k=[2])[0].max() for cloud in run.path]
+    assert max(gaps) < 1.5 * max(gaps[0], gaps[-1]), gaps
+
+
+@check
 def two_velocities(run):
     np.testing.assert_allclose([np.linalg.norm(v) for v in run.velocities.values()], 1)
     assert 0 < 1000 * run.norms["B"] < run.norms["A"], run.norms

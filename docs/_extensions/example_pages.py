@@ -43,7 +43,7 @@ def check_and_collect(block, run, gallery_conf):
 
 def drop_progress_bars(app, page, source):
     if page.startswith("gallery/"):
-        source[0] = re.sub(r"(?m)^ +Training: +\d+%\|.*\n", "", source[0])
+        source[0] = re.sub(r"(?m)^ +(Training|Fitting shapes): +\d+%\|.*\n", "", source[0])
 
 
 def setup(app):
