@@ -86,9 +86,10 @@ class _History:
         self.steps[:, at], self.changes[:, at] = step, change
         products = change.bmm(self.steps.mT)
         curvature = self.curvatures[..., at] = products[..., at]
-        weight = curvature.reciprocal().where(curvature > least, 0.0)
-        self.inverse[:, at] = self.inverse[..., at] = 0
-        self.inverse[..., at] = self.inverse.bmm(products.mT) * -weight
+        weight = curvature.reciprocal().masked_fill_(curvature <= least, 0)
+        self.inverse[:, at].zero_()
+        column = self.inverse[..., at].zero_()
+        column.addcmul_(self.inverse.bmm(products.mT), weight, value=-1)
         self.inverse[:, at, at] = weight
         return curvature
 
@@ -114,9 +115,10 @@ def minimize(
     best = Minimum(points.clone(), points.new_empty(len(rows)), rows < 0, rows.clone())
 
     def evaluate(points: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the values and gradients. A value is NaN if its gradient is not finite."""
+        """Return the values and gradients. A gradient that is not finite makes its value NaN."""
         value, gradient = problem.evaluate(rows, points[:, 0])
-        return (value + 0 * gradient.sum(1)).view(-1, 1, 1), gradient[:, None]
+        value = value + 0 * gradient.sum(1)
+        return value.view(-1, 1, 1), gradient.nan_to_num(0.0, 0.0, 0.0)[:, None]
 
     def precondition(vectors: Tensor) -> Tensor:
         return scale * inverse(subset, vectors[:, 0])[:, None]
@@ -127,7 +129,8 @@ def minimize(
     tolerance, stall, patience, budget = (
         (slope.flatten() + limit).view_as(slope) for limit in vars(limits).values()
     )
-    scale, accepted = slope + _FIRST_SCALE, slope == 0
+    # `accepted` is 1 or 0. `shrink` is the factor on a rejected step, and 0 for an accepted one.
+    scale, accepted, shrink = slope + _FIRST_SCALE, slope + 1, slope
     # The value, and the number of accepted steps, after each iteration.
     past_values, past_counts = value, slope
     iteration, renewal = 1, _RENEWAL
@@ -136,9 +139,9 @@ def minimize(
         direction = history.solve(gradient, precondition)
         predicted = gradient.bmm(direction.mT)
         # The objective cannot fall below zero, so no step may predict that it does.
-        share = -(value / predicted.abs()).nan_to_num(0.0).clamp(max=1.0)
-        step = (share * direction).where(accepted, step)
-        slope = (share * predicted).where(accepted, slope)
+        share = (value / predicted.abs()).nan_to_num_(0.0).clamp_(max=1.0).mul_(accepted).neg_()
+        step = (share * direction).addcmul_(shrink, step)
+        slope = (share * predicted).addcmul_(shrink, slope)
 
         middle = (iteration - 1) // 2
         stalled = past_values[:, middle, None] - value <= stall * value
@@ -160,12 +163,11 @@ def minimize(
             )
             history.keep(left)
 
-        trial_points = points + step
-        trial_value, trial_gradient = evaluate(trial_points)
+        trial_value, trial_gradient = evaluate(points + step)
         gain = value - trial_value
-        accepted = gain >= -_ARMIJO * slope
-        points, value = trial_points.where(accepted, points), trial_value.where(accepted, value)
-        change = (trial_gradient - gradient).where(accepted, 0.0)
+        enough = gain >= -_ARMIJO * slope
+        value, accepted = trial_value.where(enough, value), enough.to(value)
+        points, change = points.addcmul(accepted, step), (trial_gradient - gradient).mul_(accepted)
         gradient, least = gradient + change, -1e-3 * slope
         curvature = history.add((iteration - 1) % _MEMORY, step, change, least)
         iteration += 1
@@ -178,7 +180,6 @@ def minimize(
         scale = scale * (curvature / change.bmm(precondition(change).mT)).where(
             curvature > least, 1 + accepted
         )
-        shrink = (slope / (2 * (gain + slope))).nan_to_num().clamp(0.1, 0.5)
-        step, slope = step * shrink, slope * shrink
+        shrink = (slope / (2 * (gain + slope))).nan_to_num_().clamp_(0.1, 0.5).masked_fill_(enough, 0)
         past_values = torch.cat([past_values, value], 1)
         past_counts = torch.cat([past_counts, past_counts[:, -1:] + accepted], 1)

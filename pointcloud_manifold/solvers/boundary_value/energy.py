@@ -63,15 +63,17 @@ class _Springs:
 
     def load(self, forces: Tensor) -> tuple[Tensor, Tensor]:
         """Return the stretches under `forces` on the nodes, and the pull on a fixed start."""
-        tension = forces[:, :1] - forces[:, :-1].cumsum(1)
+        tension = forces[:, :-1].cumsum(1).neg_()
         stretches = _times(tension.unflatten(1, (self.compliance.shape[1], -1)), self.compliance)
         return stretches, _times(stretches.sum((1, 2))[:, None], self.stiffness)
 
     def moves(self, stretches: Tensor, pull: Tensor, start: Tensor | None = None) -> Tensor:
         """Return the moves of all nodes, if the start takes up `pull` and moves by `start`."""
         stretches = (stretches - _times(pull[:, None], self.compliance)).flatten(1, 2)
-        moves = pad(stretches[:, :-1], (0, 0, 1, 0)).cumsum(1)
-        return pad(moves if start is None else moves + start, (0, 0, 0, 1))
+        moves = pad(stretches[:, :-1].cumsum(1), (0, 0, 1, 1))
+        if start is not None:
+            moves[:, :-1] += start
+        return moves
 
 
 def _inverse(matrices: Tensor) -> Tensor:
@@ -180,7 +182,7 @@ class StarEnergy(PathEnergy):
         def solve(subset: Tensor, vectors: Tensor) -> Tensor:
             forces = self._unflatten(vectors)
             stretches, pull = springs.load(forces / self.weights)
-            shift = _times((forces[:, :1] - self.weights * pull).sum(0), compliance)
+            shift = _times(-(self.weights * pull).sum(0), compliance)
             pull = pull + _times(shift, springs.stiffness)
             return self._flatten(springs.moves(stretches, pull, shift))
 
