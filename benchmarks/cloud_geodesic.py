@@ -13,9 +13,8 @@ os.environ["GEOMSTATS_BACKEND"] = "pytorch"  # PathStraightening needs autodiff.
 
 import torch
 from common import timed, warm_allocator
-from geomstats.numerics.geodesic import PathStraightening
-from geomstats.numerics.optimization import ScipyMinimize
 from geomstats.numerics.path import UniformlySampledDiscretePath
+from path_straightening import path_straightening
 
 import pointcloud_manifold as pcm
 
@@ -48,8 +47,7 @@ def race(n_nodes, goal, limit):
             raise StopIteration
         state["since"] = time.perf_counter()
 
-    optimizer = ScipyMinimize(method="L-BFGS-B", autodiff_jac=True, callback=watch)
-    PathStraightening(space, n_nodes=n_nodes, optimizer=optimizer).discrete_geodesic_bvp(b, a)
+    path_straightening(space, watch, n_nodes=n_nodes).discrete_geodesic_bvp(b, a)
     return state["seconds"], state["best"]
 
 

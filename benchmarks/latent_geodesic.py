@@ -14,7 +14,7 @@ import numpy as np
 import stochman
 import torch
 from common import listing_1, median_seconds, timed, warm_allocator
-from geomstats.numerics.geodesic import PathStraightening
+from path_straightening import path_straightening
 
 import pointcloud_manifold as pcm
 
@@ -74,7 +74,7 @@ def main():
         "ours": latent.metric.geodesic,
         "stochman": lambda a, b: ByMatrices(latent).connecting_geodesic(a[None], b[None])[0],
         "stochman, norms": lambda a, b: ByNorms(latent).connecting_geodesic(a[None], b[None])[0],
-        "PathStraightening": lambda a, b: PathStraightening(latent).geodesic_bvp(b, a),
+        "PathStraightening": lambda a, b: path_straightening(latent).geodesic_bvp(b, a),
         "straight line": lambda a, b: lambda t: torch.lerp(a, b, t[:, None]),
     }
     latent.metric.dist(*pairs[0])  # Load the compiled kernels.

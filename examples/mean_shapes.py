@@ -24,7 +24,7 @@ parser.add_argument("--output", default="mean_shapes.png", help="the picture to 
 args = parser.parse_args()
 
 
-def upright(outline):
+def aligned(outline):
     """Centre an outline, scale it and lay its long axis flat: the metric sees all three."""
     outline = outline - outline.mean(0)
     return outline @ np.linalg.svd(outline, full_matrices=False)[2].T / outline.std()
@@ -38,7 +38,7 @@ def some_of(clouds, labels, kinds):
 
 outlines, _, treatments = load_cells()
 outlines = some_of(outlines, np.array(treatments), KINDS["cells"])
-cells = np.stack([upright(x) for x in pcm.datasets.resample_curve(outlines, 48)])
+cells = np.stack([aligned(x) for x in pcm.datasets.resample_curve(outlines, 48)])
 hands = np.stack(some_of(*load_hands()[:2], [0, 1]))
 hands -= hands.mean(1, keepdims=True)
 hands = hands @ np.linalg.svd(hands.reshape(-1, 3), full_matrices=False)[2].T

@@ -147,7 +147,7 @@ def minimize(
         stalled = past_values[:, middle, None] - value <= stall * value
         stalled &= past_counts[:, -1:] - past_counts[:, middle, None] >= patience
         converged = stalled | (slope.abs() <= 2 * tolerance * value)
-        finite = value.isfinite()
+        finite = (value + slope).isfinite()
         left = (finite & ~converged & (budget > iteration)).nonzero()[:, 0]
         if len(left) < len(rows):
             best.points[rows], best.values[rows] = points[:, 0], value.flatten()
@@ -180,6 +180,7 @@ def minimize(
         scale = scale * (curvature / change.bmm(precondition(change).mT)).where(
             curvature > least, 1 + accepted
         )
-        shrink = (slope / (2 * (gain + slope))).nan_to_num_().clamp_(0.1, 0.5).masked_fill_(enough, 0)
+        shrink = (slope / (2 * (gain + slope))).nan_to_num_().clamp_(0.1, 0.5)
+        shrink.masked_fill_(enough, 0)
         past_values = torch.cat([past_values, value], 1)
         past_counts = torch.cat([past_counts, past_counts[:, -1:] + accepted], 1)

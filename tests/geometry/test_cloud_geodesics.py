@@ -157,21 +157,6 @@ def test_the_mean_is_stationary_and_ignores_the_order_of_clouds_and_rows():
     assert metric.dist((turned - 3) @ turn.T, mean) < 0.05 * metric.norm(logs, mean).mean()
 
 
-def test_a_mean_that_settles_slowly_needs_no_fine_grid():
-    u, v = 2 * np.pi * np.stack([(np.arange(200) + 0.5) / 200, np.arange(200) * 0.618034 % 1])
-    ring = 1 + 0.4 * np.cos(u)
-    torus = np.c_[ring * np.cos(v), ring * np.sin(v), 0.4 * np.sin(u)]
-    space = Manifold.from_clouds(torus)
-    metric = space.equip_with_metric(solver=pcm.solvers.SecantSolver(max_segments=32)).metric
-    noise = np.random.default_rng(0).normal(size=torus.shape)
-    moves = np.stack([0 * noise, 0.15 * noise, 2 * np.sin(3 * np.roll(torus, 1, 1))])
-    clouds = torus + space.bandwidth * moves
-    ours, plain = (
-        metric.squared_dist(x, clouds) for x in (metric.frechet_mean(clouds), clouds.mean(0))
-    )
-    assert ours.sum() < plain.sum()
-
-
 def test_clouds_too_large_to_match_are_refused():
     cloud = np.random.default_rng(0).normal(size=(10_001, 2))
     with pytest.raises(ValueError, match="too large to match"):

@@ -157,7 +157,25 @@ def test_a_collapsed_decoder_has_no_lengths():
     assert np.isfinite(np.asarray(metric.log([3.0, -1.0], [-1.0, -2.0]))).all()
 
 
-def test_the_result_is_within_reach():
+class Reads(torch.overrides.TorchFunctionMode):
+    """Counts the calls at which the host would wait for a device."""
+
+    NAMES = ("nonzero", "item", "tolist", "cpu", "equal", "__bool__", "__int__", "__float__")
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in self.NAMES
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_host_reads_once_an_iteration_and_a_few_times_for_each_grid():
+    metric, feet = round_hill(4, 5.0)
+    with Reads() as reads:
+        iterations = int(metric.solve_geodesic(*feet).iterations)
+    assert 40 < iterations < reads.count < iterations + 40
+
+
+def test_the_result_has_a_status_nodes_and_iterations():
     a, b = pairs(Sphere(), 3)
     result = latent_space(Sphere()).metric.solve_geodesic(a, b)
     assert result.status.tolist() == [Status.CONVERGED] * 3
