@@ -62,10 +62,8 @@ def _search(
     along = pairs.diff(dim=1) / n_steps
     across = torch.linalg.qr(along.mT, mode="complete").Q.mT[:, 1:] * along.norm(2, 2, True)
     frames, steps = torch.cat([along, across], 1), upload(grid)
-    matrices = [
-        metric.grid_matrices(x + steps @ frame) for x, frame in zip(starts, frames, strict=True)
-    ]
-    nodes, matrices = grid.reshape(-1, dim), torch.stack(matrices).flatten(1, dim).cpu().numpy()
+    each = [metric.grid_matrices(x + steps @ f) for x, f in zip(starts, frames, strict=True)]
+    nodes, matrices = grid.reshape(-1, dim), torch.stack(each).flatten(1, dim).cpu().numpy()
     found = [_route(nodes, edges, x, n_steps, n_segments) for x in matrices]
     routes, lengths = map(np.array, zip(*found, strict=True))
     paths = torch.cat([starts + upload(routes[:, :-1]) @ frames, pairs[:, 1:]], 1)
