@@ -172,7 +172,7 @@ def _spacing(points: NDArray) -> float:
     nearest, weights = tree.query(points, [2])[0][:, 0], np.ones(len(points))
     set_sizes = _sampled_set_sizes(points)
     # The search for copies is costly. Unless they are common, only very close points can have any.
-    common = np.mean(set_sizes > 1) > _SCAN_SHARE / 3
+    common = float(np.mean(set_sizes > 1)) > _SCAN_SHARE / 3
     suspects = np.flatnonzero(common | (nearest < np.median(nearest) / 50))
     if len(suspects) == 0:
         return np.median(nearest)
