@@ -34,7 +34,7 @@ from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, Training
 from pointcloud_manifold.learning.training.run import start_run
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss
 from pointcloud_manifold.nn.losses.contrastive import code_features
-from pointcloud_manifold.ops.layers.pooling import winning_rows
+from pointcloud_manifold.ops.layers.pooling import max_over_rows
 from pointcloud_manifold.ops.runtime.chunks import map_chunks
 
 
@@ -314,7 +314,7 @@ class WassersteinEmbedding(CodeEstimator):
         """
 
         def count(chunk: Tensor) -> Tensor:
-            winners = winning_rows(check_output(self.encoder_.point_features(chunk), "clouds"))
+            _, winners = max_over_rows(check_output(self.encoder_.point_features(chunk), "clouds"))
             counts = winners.new_zeros(chunk.shape[:2])
             return counts.scatter_add_(1, winners, torch.ones_like(winners))
 

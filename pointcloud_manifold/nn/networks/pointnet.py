@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn.networks.layers import check_widths, flat_clouds, linear, relu_layers
-from pointcloud_manifold.ops.layers.pooling import winning_rows
+from pointcloud_manifold.ops.layers.pooling import max_over_rows
 from pointcloud_manifold.ops.runtime import dispatch
 from pointcloud_manifold.ops.runtime.chunks import chunk_size, map_chunks
 
@@ -90,7 +90,7 @@ class PointNetEncoder(nn.Module):
             return map_chunks(self._winners_by_halves, clouds, entries_each=entries_each)
 
     def _winners_at_once(self, clouds: Tensor) -> Tensor:
-        return winning_rows(self.pointwise(clouds) @ self.channels.weight.T)
+        return max_over_rows(self.pointwise(clouds) @ self.channels.weight.T)[1]
 
     def _winners_by_halves(self, clouds: Tensor) -> Tensor:
         """In a large cloud, find the winners of each half, and then the winners among those."""

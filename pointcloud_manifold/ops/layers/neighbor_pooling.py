@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pointcloud_manifold.ops.layers import _pooling_numba
+from pointcloud_manifold.ops.layers import _neighbor_pooling_numba
 from pointcloud_manifold.ops.neighbors.graph import flat_rows
 from pointcloud_manifold.ops.runtime import dispatch, threads
 from pointcloud_manifold.ops.runtime.chunks import chunks
@@ -84,7 +84,9 @@ def _backward(
         grad_values, grad_centres = weight.new_empty((2, len(points), width))
         centres = points.new_empty(len(points), dtype=torch.int64)
         results = grad_values.numpy(), grad_centres.numpy(), centres.numpy()
-        count = _pooling_numba.unpool_neighbors(*(x[clouds] for x in arrays), slope, *results)
+        count = _neighbor_pooling_numba.unpool_neighbors(
+            *(x[clouds] for x in arrays), slope, *results
+        )
         centres, grad_centres = centres[:count], grad_centres[:count]
         torch.sum(grad_centres, dim=0, out=grad_bias[index])
         torch.mm(grad_values.T, points, out=grad_weight[index, :width])
@@ -112,7 +114,7 @@ def _pool(
 
     def task(clouds: slice) -> None:
         terms = functional.linear(features[clouds], weight).numpy()
-        _pooling_numba.pool_neighbors(
+        _neighbor_pooling_numba.pool_neighbors(
             terms, near[clouds], shift, slope, result[clouds], winners[clouds]
         )
 

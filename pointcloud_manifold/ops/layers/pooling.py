@@ -4,14 +4,14 @@ Only the point that attains a channel's maximum, its *winner*, gets a gradient. 
 pass does not grow with the number of points, and the layer's outputs need not be stored.
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from pointcloud_manifold.ops.layers import _pooling_numba, _screening_numba
+from pointcloud_manifold.ops.layers import _screening_numba
 from pointcloud_manifold.ops.runtime import dispatch, threads
 from pointcloud_manifold.ops.runtime.chunks import blocks
 from pointcloud_manifold.ops.runtime.operators import torch_op
@@ -57,12 +57,12 @@ def _in_torch(weight: Tensor, *parts: Tensor) -> Tensor:
     return (features.gather(1, winners.unsqueeze(2).expand(-1, -1, width)) * weight).sum(dim=2)
 
 
-def winning_rows(scores: Tensor) -> Tensor:
-    """Return ``scores.argmax(dim=1)`` for `scores` ``(B, n, C)``."""
-    # Pooling a channels-last image is vectorized across channels, and argmax is not.
+def max_over_rows(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ``scores.max(dim=1)`` for `scores` ``(B, n, C)``: the maxima and their rows."""
+    # Pooling a channels-last image is vectorized across channels, and max is not.
     image = scores.unsqueeze(2).permute(0, 3, 1, 2)
-    _, rows = torch.nn.functional.max_pool2d(image, (scores.shape[1], 1), return_indices=True)
-    return rows.flatten(1)
+    best, rows = functional.max_pool2d(image, (scores.shape[1], 1), return_indices=True)
+    return best.flatten(1), rows.flatten(1)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -80,9 +80,7 @@ def _worth_screening(n_points: int, weight: Tensor) -> bool:
     )
 
 
-def _by_screening(
-    parts: Sequence[Tensor], weight: Tensor, best: np.ndarray, winners: np.ndarray
-) -> bool:
+def _by_screening(parts: Sequence[Tensor], weight: Tensor, best: Tensor, winners: Tensor) -> bool:
     """Fill `best` and `winners`, or return False if the numbers cannot be rounded."""
     if not weight.sum().isfinite():
         return False
@@ -94,9 +92,8 @@ def _by_screening(
     def task(index: int) -> None:
         cloud, i = divmod(index, len(runs))
         points = _joined([part[cloud] for part in parts]).detach().numpy()
-        done[cloud, i] = _screening_numba.pool_screened(
-            points, rows[runs[i]], rounded[i], best[cloud, runs[i]], winners[cloud, runs[i]]
-        )
+        results = (x[cloud, runs[i]].numpy() for x in (best, winners))
+        done[cloud, i] = _screening_numba.pool_screened(points, rows[runs[i]], rounded[i], *results)
 
     threads.for_each(task, range(done.size), len(best) * parts[0].shape[1] * weight.numel())
     return bool(done.all())
@@ -111,15 +108,14 @@ def _maxima(parts: Sequence[Tensor], weight: Tensor) -> tuple[Tensor, Tensor]:
         other, rows = _maxima([part[:, half:] for part in parts], weight)
         return best.maximum(other), torch.where(other > best, rows + half, winners)
     best = _empty(weight, *parts)
-    winners = torch.empty_like(best, dtype=torch.int32)
-    values, places = best.numpy(), winners.numpy()
+    winners = torch.empty_like(best, dtype=torch.int64)
 
     def by_products(block: tuple[slice, slice]) -> None:
         clouds, channels = block
         scores = _joined([part[clouds] for part in parts]) @ weight[channels].T
-        _pooling_numba.pool_points(scores.numpy(), values[block], places[block])
+        best[block], winners[block] = max_over_rows(scores)
 
-    if not (_worth_screening(n_points, weight) and _by_screening(parts, weight, values, places)):
+    if not (_worth_screening(n_points, weight) and _by_screening(parts, weight, best, winners)):
         # Blocks of twice the usual size pay here, since each one joins the parts again.
         pieces = blocks(n_clouds, len(weight), n_points // 2)
         threads.for_each(by_products, pieces, n_clouds * n_points * weight.numel())
@@ -133,34 +129,35 @@ def _empty(weight: Tensor, *parts: Tensor) -> Tensor:
 def _backward(
     gradient: Tensor, saved: tuple[Tensor], weight: Tensor, *parts: Tensor
 ) -> tuple[Tensor | None, ...]:
-    arrays = gradient.contiguous().numpy(), saved[0].numpy()
+    """Return both gradients as weighted sums of rows, which is what `embedding_bag` computes."""
+    (n_clouds, n_points, _), n_channels = parts[0].shape, len(weight)
+    rows = saved[0] + n_points * torch.arange(n_clouds)[:, None]  # among the points of all clouds
+    # A channel's weights get the features of its winner in each cloud.
+    starts = n_clouds * torch.arange(n_channels)
+    grad_weight = [
+        _sum_rows(part.flatten(0, 1), rows.T.flatten(), gradient.T.flatten(), starts)
+        for part in parts
+    ]
+    # A point's features get the weights of the channels that it has won.
+    rows, order = rows.flatten().sort(stable=True)
+    starts = torch.searchsorted(rows, torch.arange(n_clouds * n_points))
+    won = order % n_channels, gradient.flatten()[order], starts
     weights = weight.split([part.shape[2] for part in parts], dim=1)
     grad_parts = [
-        _features_gradient(*arrays, columns.contiguous(), part) if part.requires_grad else None
+        _sum_rows(columns.contiguous(), *won).view_as(part) if part.requires_grad else None
         for columns, part in zip(weights, parts, strict=True)
     ]
-    return torch.cat([_weight_gradient(*arrays, part) for part in parts], dim=1), *grad_parts
+    return torch.cat(grad_weight, dim=1), *grad_parts
+
+
+def _sum_rows(table: Tensor, rows: Tensor, factors: Tensor, starts: Tensor) -> Tensor:
+    """Return the sums of ``factors * table[rows]`` over runs that begin at `starts`."""
+    return functional.embedding_bag(
+        rows, table.detach(), starts, mode="sum", per_sample_weights=factors
+    )
 
 
 @torch_op(_empty, backward=_backward, definition=_in_torch)
 def _pool(weight: Tensor, *parts: Tensor) -> tuple[Tensor, tuple[Tensor]]:
     best, winners = _maxima(parts, weight)
     return best, (winners,)
-
-
-def _weight_gradient(gradient: np.ndarray, winners: np.ndarray, features: Tensor) -> Tensor:
-    out = features.new_zeros((gradient.shape[1], features.shape[2]))
-    arrays = gradient, winners, features.detach().numpy(), out.numpy()
-    task = functools.partial(_pooling_numba.gather_from_winners, *arrays)
-    threads.parallel_for(task, len(out), seconds=2e-10 * len(gradient) * out.numel())
-    return out
-
-
-def _features_gradient(
-    gradient: np.ndarray, winners: np.ndarray, weight: Tensor, features: Tensor
-) -> Tensor:
-    out = torch.zeros_like(features)
-    arrays = gradient, winners, weight.detach().numpy(), out.numpy()
-    task = functools.partial(_pooling_numba.spread_to_winners, *arrays)
-    threads.parallel_for(task, len(out), seconds=2e-10 * len(gradient) * weight.numel())
-    return out

@@ -1,4 +1,4 @@
-"""Maxima over neighbours and over points, the rows that attain them, and their gradients."""
+"""Maxima over each point's neighbours, the neighbours that attain them, and their gradients."""
 
 import numpy as np
 
@@ -97,44 +97,3 @@ def unpool_neighbors(
                 for c in range(width):
                     target[start[winners[c]] + c] += passed[c]
     return count
-
-
-@jit()
-def pool_points(scores: np.ndarray, best: np.ndarray, winners: np.ndarray) -> None:
-    """Write the maxima ``(B, C)`` of scores ``(B, n, C)`` and their rows. A NaN always wins."""
-    for cloud in range(len(scores)):
-        most, rows = best[cloud], winners[cloud]
-        for c in range(len(most)):
-            most[c], rows[c] = scores[cloud, 0, c], 0
-        for i in range(1, scores.shape[1]):
-            row = scores[cloud, i]
-            for c in range(len(most)):
-                value, old, index = row[c], most[c], rows[c]
-                wins = (value > old) | (value != value)
-                most[c], rows[c] = (value if wins else old), (np.int32(i) if wins else index)
-
-
-@jit(fastmath={"contract"})
-def spread_to_winners(
-    gradient: np.ndarray, winners: np.ndarray, weight: np.ndarray, out: np.ndarray, start: int,
-    stop: int,
-) -> None:  # fmt: skip
-    """Add ``gradient[b, c] * weight[c]`` to ``out[b, winners[b, c]]``, for these clouds b."""
-    for cloud in range(start, stop):
-        for c in range(len(weight)):
-            scale, row = gradient[cloud, c], out[cloud, winners[cloud, c]]
-            for f in range(len(row)):
-                row[f] += scale * weight[c, f]
-
-
-@jit(fastmath={"contract"})
-def gather_from_winners(
-    gradient: np.ndarray, winners: np.ndarray, features: np.ndarray, out: np.ndarray, start: int,
-    stop: int,
-) -> None:  # fmt: skip
-    """Add ``gradient[b, c] * features[b, winners[b, c]]`` to ``out[c]``, for these channels c."""
-    for cloud in range(len(features)):
-        for c in range(start, stop):
-            scale, row, total = gradient[cloud, c], features[cloud, winners[cloud, c]], out[c]
-            for f in range(len(row)):
-                total[f] += scale * row[f]
