@@ -44,7 +44,7 @@ def from_coordinates(columns: np.ndarray, first: int, graph: np.ndarray) -> None
 
 @jit()
 def from_products(products: np.ndarray, halves: np.ndarray, first: int, graph: np.ndarray) -> None:
-    """Fill `graph` likewise from inner products ``(B, m, >= n)`` and halved squared norms."""
+    """Fill `graph` likewise from inner products ``(B, m, n)`` and halved squared norms."""
     n_points = halves.shape[1]
     row, floats, integers, n_groups = _workspace(products, n_points, graph.shape[2])
     for cloud in range(len(graph)):
@@ -52,16 +52,6 @@ def from_products(products: np.ndarray, halves: np.ndarray, first: int, graph: n
             for j in range(n_points):
                 row[j] = halves[cloud, j] - products[cloud, i, j]
             _select(row, n_points, first + i, graph[cloud, i], floats, integers, n_groups)
-
-
-@jit()
-def mirror(matrix: np.ndarray, start: int, stop: int) -> None:
-    """Fill ``matrix[start:stop, :start]`` from its mirror image; 4 must divide `start`."""
-    stride, entries = matrix.shape[1], address(matrix)
-    for j in range(0, start, 4):
-        for i in range(start, stop):
-            for step in range(4):
-                entries[i * stride + j + step] = entries[(j + step) * stride + i]
 
 
 @jit()

@@ -18,9 +18,6 @@ from pointcloud_manifold.ops.runtime.operators import torch_op
 
 #: Up to this dimension, distances come from coordinate differences.
 _MAX_DIFFERENCED_DIM = 8
-#: Up to this size, a cloud's inner products are stored, and only half of that symmetric matrix is
-#: computed, in panels of this many rows.
-_MAX_MIRRORED_POINTS, _PANEL = 2048, 128
 #: From this size on, a search beats comparing all pairs.
 _MIN_SEARCHED_POINTS = 8192
 
@@ -64,8 +61,6 @@ def _search(features: Tensor, k: int) -> Tensor:
                 rows.copy_(without_surplus_copies(search, cloud, k))
         elif dim <= _MAX_DIFFERENCED_DIM:
             _by_differences(features, graph)
-        elif 2 * _PANEL <= n_points <= _MAX_MIRRORED_POINTS:
-            _by_half_the_products(features, graph)
         else:
             _by_products(features, graph)
     return graph
@@ -106,24 +101,6 @@ def _by_products(features: Tensor, graph: Tensor) -> None:
         )
 
     threads.for_each(task, blocks(n_clouds, n_points, n_points), n_points * features.numel())
-
-
-def _by_half_the_products(features: Tensor, graph: Tensor) -> None:
-    n_clouds, n_points, _ = features.shape
-    found = graph.numpy()
-
-    def task(cloud: int) -> None:
-        (points,), halves = _centred(features[cloud, None])
-        # The padding keeps the entries of a column from competing for one place in the cache.
-        products = points.new_empty((n_points, n_points + 16))
-        matrix, norms = products.numpy(), halves.numpy()
-        for start in range(0, n_points, _PANEL):
-            rows = slice(start, min(start + _PANEL, n_points))
-            torch.mm(points[rows], points[start:].T, out=products[rows, start:n_points])
-            _graph_numba.mirror(matrix, start, rows.stop)
-            _graph_numba.from_products(matrix[None, rows], norms, start, found[cloud, None, rows])
-
-    threads.for_each(task, range(n_clouds), n_points * features.numel())
 
 
 def _by_topk(features: Tensor, graph: Tensor) -> None:
