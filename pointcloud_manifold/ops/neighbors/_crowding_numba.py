@@ -1,33 +1,8 @@
-"""The kernels of sample elimination: how crowded each point is, and the heap that drops them."""
-
-import math
+"""The loop of sample elimination, which drops the most crowded point again and again."""
 
 import numpy as np
 
 from pointcloud_manifold.ops.runtime.jit import jit
-
-
-@jit()
-def link(
-    points: np.ndarray,
-    pairs: np.ndarray,
-    shortest: float,
-    cursors: np.ndarray,
-    neighbours: np.ndarray,
-    weights: np.ndarray,
-    crowding: np.ndarray,
-) -> None:
-    """Fill each point's list of neighbours and weights, which starts at its cursor."""
-    for pair in range(len(pairs)):
-        squared = 0.0
-        for axis in range(points.shape[1]):
-            squared += (points[pairs[pair, 0], axis] - points[pairs[pair, 1], axis]) ** 2
-        weight = (1 - max(math.sqrt(squared), shortest)) ** 8
-        for end in range(2):
-            point = pairs[pair, end]
-            neighbours[cursors[point]], weights[cursors[point]] = pairs[pair, 1 - end], weight
-            cursors[point] += 1
-            crowding[point] += weight
 
 
 @jit()
@@ -42,6 +17,7 @@ def drop_crowded(
 ) -> None:
     """Pop a max-heap down to `n_points`.
 
+    `starts`, `neighbours` and `weights` are the rows of a sparse matrix in CSR form.
     Crowding only falls, so a stale key is an upper bound and is renewed when it reaches the top.
     """
     size = len(heap)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 
 from pointcloud_manifold.ops.neighbors import _crowding_numba, _farthest_numba, _packet_tree
@@ -111,12 +112,13 @@ def _drop_crowded(candidates: np.ndarray, fixed: np.ndarray, n_points: int) -> n
     shortest = 0.65 * (1 - (n_points / len(candidates)) ** 1.5)
     points = np.ascontiguousarray(np.concatenate([candidates, fixed]), np.float64)
     pairs = KDTree(points, balanced_tree=False).query_pairs(1.0, output_type="ndarray")
-    starts = np.zeros(len(points) + 1, np.int64)
-    np.cumsum(np.bincount(pairs.ravel(), minlength=len(points)), out=starts[1:])
-    neighbours, weights = np.empty(pairs.size, np.int32), np.empty(pairs.size)
-    crowding = np.zeros(len(points))
-    _crowding_numba.link(points, pairs, shortest, starts[:-1].copy(), neighbours, weights, crowding)
+    gaps = np.sqrt(sum((axis[pairs[:, 0]] - axis[pairs[:, 1]]) ** 2 for axis in points.T.copy()))
+    # Three squarings are quicker than an eighth power, and round alike on every processor.
+    weights = np.square(np.square(np.square(1 - gaps.clip(min=shortest))))
+    crowding = np.bincount(pairs.ravel(), weights.repeat(2), len(points)).astype(float)
+    graph = csr_array((weights, pairs.T), (len(points), len(points)))
+    graph += graph.T
     heap = np.argsort(-crowding[: len(candidates)])
-    keys = crowding[heap]
-    _crowding_numba.drop_crowded(heap, keys, crowding, starts, neighbours, weights, n_points)
+    links = graph.indptr, graph.indices, graph.data
+    _crowding_numba.drop_crowded(heap, crowding[heap], crowding, *links, n_points)
     return heap[:n_points]
