@@ -8,9 +8,10 @@ The roots of all clouds may not fit in memory. So a large block of rows is kept 
 of columns pass by, and a cloud may be spread several times. All of this runs on the CPU.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +21,15 @@ from torch import Tensor
 from pointcloud_manifold.ops.lattice._grid import TILE, Grid, Tiles, label_rows
 from pointcloud_manifold.ops.lattice._transfer import spread
 from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.threads import for_each
 
 #: The memory for the roots of a block of rows, and of columns. Both are far more than an ordinary
 #: chunk, since the columns are spread again for each block of rows.
 _ROW_BYTES, _COLUMN_BYTES = 2**29, 2**26
 #: A tile's product takes this many rows at a time, which lets a symmetric one skip its lower half.
 _STRIP = 192
+#: This many clouds are spread side by side.
+_CLOUDS_AT_ONCE = 8
 
 
 class _Block(NamedTuple):
@@ -83,14 +87,14 @@ def _blocks(
     labels, used = [], 0
 
     def block() -> _Block:
-        return _Block(torch.cat(labels)[:, 0], torch.cat(labels)[:, 1:], roots[:used])
+        joined = torch.cat(labels)
+        return _Block(joined[:, 0], joined[:, 1:], roots[:used])
 
-    for index in range(first, len(clouds)):
-        tiles = Tiles.under(clouds[index][None], grid, dtype)
-        if len(tiles.owner) * n_nodes * dtype.itemsize > _COLUMN_BYTES:
+    for index, tiles in _spread_all(clouds, first, grid, negligible, dtype):
+        if tiles is None:
             result[index] = math.nan
             continue
-        places, masses = _masses(clouds[index], tiles, negligible)
+        places, masses = tiles
         if used + len(masses) > len(roots):
             yield block()
             labels, used = [], 0
@@ -101,8 +105,30 @@ def _blocks(
         yield block()
 
 
-def _masses(cloud: Tensor, tiles: Tiles, negligible: float) -> tuple[Tensor, Tensor]:
-    """Return the places of the tiles that matter to a cloud's density, and their nodes' masses."""
+def _spread_all(
+    clouds: Sequence[Tensor], first: int, *options: Any
+) -> Iterator[tuple[int, tuple[Tensor, Tensor] | None]]:
+    """Yield the index and the `_masses` of each cloud from `first` on, computed on all threads."""
+    found = {}
+
+    def task(index: int) -> None:
+        found[index] = _masses(clouds[index], *options)
+
+    for batch in itertools.batched(range(first, len(clouds)), _CLOUDS_AT_ONCE):
+        for_each(task, batch, multiplications=1e5 * sum(len(clouds[i]) for i in batch))
+        yield from ((index, found.pop(index)) for index in batch)
+
+
+def _masses(
+    cloud: Tensor, grid: Grid, negligible: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor] | None:
+    """Return the places of the tiles that matter to a density, and their nodes' masses.
+
+    Return None if the tiles would not fit in a block.
+    """
+    tiles = Tiles.under(cloud[None], grid, dtype)
+    if len(tiles.owner) * TILE**tiles.dim * dtype.itemsize > _COLUMN_BYTES:
+        return None
     field = spread(cloud[None], tiles, tiles.offset.new_ones((len(cloud), 1, 1, 1, 1)))[:, 0]
     sums = field.sum(1).double()
     kept = (sums > negligible * sums.mean()).nonzero()[:, 0]
@@ -110,10 +136,10 @@ def _masses(cloud: Tensor, tiles: Tiles, negligible: float) -> tuple[Tensor, Ten
     # Processors are slow on subnormal numbers, so no product of two roots may come near one.
     torch.threshold_(masses, math.sqrt(torch.finfo(masses.dtype).tiny), 0)
     # Find any window that lies over each tile. The tile is some steps from that window's first.
-    slots, spans = tiles.slots.flatten(), tiles.grid.spans(tiles.dim)[-tiles.dim :]
+    slots, spans = tiles.slots.flatten(), grid.spans(tiles.dim)[-tiles.dim :]
     entries = torch.empty_like(tiles.owner).scatter_(0, slots, torch.arange(len(slots)))[kept]
     points, *steps = np.unravel_index(entries.numpy(), (len(cloud), *spans))
-    homes = tiles.grid.locate(cloud[points])[0] // TILE
+    homes = grid.locate(cloud[points])[0] // TILE
     return homes + torch.from_numpy(np.column_stack(steps)), masses
 
 
