@@ -84,7 +84,8 @@ def _blocks(
     """
     n_nodes = TILE ** clouds[0].shape[1]
     roots = torch.empty(n_bytes // (n_nodes * dtype.itemsize), n_nodes, dtype=dtype)
-    labels, used = [], 0
+    labels: list[Tensor] = []
+    used = 0
 
     def block() -> _Block:
         joined = torch.cat(labels)
