@@ -152,6 +152,9 @@ class Pullback:
 
     def _gram_where_defined(self, clouds: Tensor, vectors: Tensor) -> Tensor:
         """Return Gram matrices that are infinite outside the decoder's domain."""
+        # Masks cost less than a wait for a device, but more than a look on the CPU.
+        if clouds.is_cpu and math.isfinite(clouds.detach().sum() + vectors.detach().sum()):
+            return self.form.gram(clouds, vectors) * self.scale
         finite = (_finite(clouds) & _finite(vectors))[:, None, None]
         gram = self.form.gram(clouds.where(finite, 0), vectors.where(finite[..., None], 0))
         return (gram * self.scale).where(finite, math.inf)
