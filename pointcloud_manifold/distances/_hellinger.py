@@ -13,10 +13,12 @@ from pointcloud_manifold.distances._common import as_pairs, root
 from pointcloud_manifold.fisher.placement import make_frame, place
 from pointcloud_manifold.fisher.quadrature.lattice_rule import (
     DEFAULT_RTOL,
+    aliasing_cancels,
     check_rtol,
     device_grid,
     grid_for,
     refine_until_accurate,
+    starts_coarse,
 )
 from pointcloud_manifold.fisher.quadrature.node_rules import NodeRule, sampled_rule
 from pointcloud_manifold.ops import lattice
@@ -26,6 +28,11 @@ from pointcloud_manifold.ops.runtime.operators import torch_op
 #: A lattice is chosen by two numbers of decades: how far H^2 may lie below one, and how far below
 #: its value for lone points that move as much. Below 10^-24, H^2 is rounding error.
 _FIRST_DECADES, _LAST_DECADES = (2, 2), (24, 10)
+#: The error in H that single precision may cause.
+_SINGLE_ERROR = 2e-6
+#: Large clouds start on a coarse lattice, as in the metric. The bounds on its aliasing and on the
+#: mass that it cuts off are this many times larger, since only a few points come near them.
+_COARSE_ALIASING, _COARSE_TRUNCATION = 8.4, 400
 
 
 def hellinger(
@@ -92,21 +99,27 @@ def _squared(both: Tensor, frame: Tensor, n_first: int, rtol: float) -> Tensor:
         if not dispatch.may_wait(both):
             return _on_device(n_first, rtol, dtype, placed)
         attempt = functools.partial(_attempt, n_first, rtol, dtype)
-        return refine_until_accurate(attempt, _FIRST_DECADES, placed).to(dtype)
+        first = starts_coarse(min(n_first, n_points - n_first), dim), *_FIRST_DECADES
+        return refine_until_accurate(attempt, first, placed).to(dtype)
 
 
 def _attempt(
-    n_first: int, rtol: float, dtype: torch.dtype, decades: tuple[int, int], both: Tensor
+    n_first: int, rtol: float, dtype: torch.dtype, setting: tuple[int, ...], both: Tensor
 ) -> tuple[Tensor, NDArray]:
-    """Return H^2 on the lattice for `decades`, and the decades that each value needs.
+    """Return H^2 on the lattice for `setting`, and the setting that each value needs.
+
+    A setting says whether the lattice is coarse, and then gives the two numbers of decades.
 
     Cutting a mass e off the kernels changes H by up to sqrt(e), so small values need a wide window.
     Values far below what the points' moves could give need a fine spacing, as in the metric.
     """
-    grid = grid_for(rtol * 10 ** (1 - decades[1] / 2), rtol**2 / 10 ** decades[0])
-    # Single precision is enough for the large values that the first lattice keeps.
-    dtype = dtype if decades == _FIRST_DECADES else both.dtype
-    values = lattice.squared_hellinger(both, n_first, grid, dtype)
+    coarse, *decades = setting
+    aliasing = rtol * 10 ** (1 - decades[1] / 2) * (_COARSE_ALIASING if coarse else 1)
+    grid = grid_for(aliasing, rtol**2 / 10 ** decades[0] * (_COARSE_TRUNCATION if coarse else 1))
+    # Values of more decades than this need double precision.
+    single = max(_FIRST_DECADES[0], int(2 * np.log10(rtol / _SINGLE_ERROR)))
+    dtype = dtype if decades[0] <= single else both.dtype
+    values, nodes = lattice.hellinger_with_nodes(both, n_first, grid, dtype)
     found, both = values.detach().double().numpy(), both.detach()
     bounds = np.ones((len(both), 2))
     if found.min() < 10.0 ** -decades[1]:
@@ -116,8 +129,18 @@ def _attempt(
         np.maximum(bounds / np.maximum(found, torch.finfo(dtype).eps ** 2)[:, None], 1)
     )
     # Clouds with the same points are cut off alike, and need only be redone in double precision.
-    limits = np.where(bounds[:, 1:] > 0, _LAST_DECADES, np.maximum(decades, (3, 2)))
-    return values, np.clip(np.ceil(below).astype(int), decades, limits)
+    limits = np.where(bounds[:, 1:] > 0, _LAST_DECADES, np.maximum(decades, (single + 1, 2)))
+    needed = np.clip(np.ceil(below).astype(int), decades, limits)
+
+    def agrees(moved: Tensor, rows: NDArray, change: float) -> NDArray:
+        again = lattice.squared_hellinger(moved, n_first, grid, dtype).numpy()
+        return np.isclose(again, found[rows], 2 * change * rtol, 0)
+
+    stays = np.zeros(len(both), bool)
+    if coarse:
+        final = (needed == decades).all(1)
+        stays = aliasing_cancels(both, grid, nodes[:, 0].detach().numpy(), final, agrees)
+    return values, np.column_stack([stays, needed])
 
 
 def _on_device(n_first: int, rtol: float, dtype: torch.dtype, both: Tensor) -> Tensor:

@@ -100,3 +100,14 @@ def test_batches_dtype_offset_and_bandwidth_matrix():
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         hellinger(**{"a": np.zeros((4, 2)), "b": np.ones((5, 2)), "bandwidth": 1.0, **change})
+
+
+@pytest.mark.parametrize("side", [0, 8])
+def test_large_clouds_meet_rtol_with_stray_points_and_small_moves(side):
+    rng = np.random.default_rng(0)
+    a = (rng.uniform(0, side, (8, 128, 3)) * [1, 1, 0] + rng.uniform(0, 9, (8, 1, 3))).astype("f4")
+    b = a.copy()
+    b[:5, :3, 2] += np.linspace(3, 7, 5)[:, None]
+    b[5:] += np.array([0.3, 1e-2, 1e-4])[:, None, None] * rng.normal(size=(3, 128, 3))
+    expected = hellinger(a.astype("f8"), b.astype("f8"), 1.0, rtol=1e-4)
+    np.testing.assert_allclose(hellinger(a, b, 1.0), expected, rtol=5e-3)

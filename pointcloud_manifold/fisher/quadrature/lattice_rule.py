@@ -90,12 +90,42 @@ def grid_for(aliasing: float, truncation: float) -> lattice.Grid:
     return lattice.Grid(spacing, min(_MAX_WINDOW, max(8, math.ceil(2 * reach / spacing))))
 
 
+def starts_coarse(n_points: int, dim: int) -> bool:
+    """Whether clouds of this shape are first integrated on a coarse lattice."""
+    return dim == 3 and n_points >= _MANY_POINTS
+
+
+def aliasing_cancels(
+    cloud: Tensor,
+    grid: lattice.Grid,
+    counts: NDArray,
+    checked: NDArray,
+    agrees: Callable[[Tensor, NDArray, float], NDArray],
+) -> NDArray:
+    """Return which clouds may stay on a coarse `grid`. Only those that are `checked` can fail.
+
+    `counts` ``(B, 2)`` says over how many nodes the density and the integrand are spread.
+    ``agrees(moved, rows, change)`` integrates the `moved` clouds of those `rows`, and says which
+    results have changed by at most ``change * rtol``.
+    """
+    density, integrand = counts.T * grid.spacing**3
+    local = integrand < np.minimum(_LOCAL * density, _MIN_VOLUME / _LOCAL)
+    aligned = lattice.is_aligned(cloud, grid.spacing)
+    suspects = local | aligned | (integrand < _MIN_VOLUME), local | (integrand < _PAIR_VOLUME)
+    stays = np.ones(len(cloud), bool)
+    for shift, suspect in zip(_SHIFTS, suspects, strict=True):
+        if len(rows := np.flatnonzero(suspect & stays & checked)):
+            moved = cloud[rows] + cloud.new_tensor(shift) * grid.spacing
+            stays[rows] = agrees(moved, rows, _MAX_CHANGE)
+    return stays
+
+
 def refine_until_accurate(
-    attempt: Callable[..., tuple[Tensor, NDArray]], setting: tuple[int, int], *batch: Tensor
+    attempt: Callable[..., tuple[Tensor, NDArray]], setting: tuple[int, ...], *batch: Tensor
 ) -> Tensor:
     """Return the values of ``attempt(setting, *batch)``, each at the setting that it needs.
 
-    `attempt` returns values for a batch, and the setting ``(B, 2)`` that each of them needs.
+    `attempt` returns values for a batch, and the setting ``(B, k)`` that each of them needs.
     """
     values, needed = attempt(setting, *batch)
     for other in sorted(set(map(tuple, needed[(needed != setting).any(1)].tolist()))):
@@ -135,7 +165,7 @@ class LatticeRule:
         return lattice.matrix(cloud, grid, frame, dtype)
 
     def _starts_coarse(self, cloud: Tensor) -> bool:
-        return self.cancels and cloud.shape[2] == 3 and cloud.shape[1] >= _MANY_POINTS
+        return self.cancels and starts_coarse(*cloud.shape[1:])
 
     def _integrate(self, cloud: Tensor, vectors: Tensor, gram: bool) -> Tensor:
         if self.refine and self._never_waits and not dispatch.may_wait(cloud):
@@ -168,16 +198,11 @@ class LatticeRule:
         stays = np.full(len(cloud), bool(coarse))
         if coarse:
             grid = choose_grid(self.rtol, True, level)
-            volumes = nodes[0].detach().numpy() * grid.spacing**3
-            least = np.where(norms > 0, volumes[..., 1], np.inf).min(1)
-            local = least < np.minimum(_LOCAL * volumes[:, 0, 0], _MIN_VOLUME / _LOCAL)
-            aligned = lattice.is_aligned(cloud, grid.spacing)
-            suspects = local | aligned | (least < _MIN_VOLUME), local | (least < _PAIR_VOLUME)
-            for shift, suspect in zip(_SHIFTS, suspects, strict=True):
-                if len(rows := np.flatnonzero(suspect & stays & (needed == level))):
-                    moved = cloud[rows] + cloud.new_tensor(shift) * grid.spacing
-                    again = lattice.gram(moved, vectors[rows], grid)[0].diagonal(0, 1, 2).numpy()
-                    stays[rows] = np.isclose(again, squares[rows], _MAX_CHANGE * self.rtol, 0).all(
-                        1
-                    )
+            counts = np.where(norms[..., None] > 0, nodes[0].detach().numpy(), np.inf).min(1)
+
+            def agrees(moved: Tensor, rows: NDArray, change: float) -> NDArray:
+                again = lattice.gram(moved, vectors[rows], grid)[0].diagonal(0, 1, 2).numpy()
+                return np.isclose(again, squares[rows], change * self.rtol, 0).all(1)
+
+            stays = aliasing_cancels(cloud, grid, counts, needed == level, agrees)
         return values, np.stack([stays, needed], 1)

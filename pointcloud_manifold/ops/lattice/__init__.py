@@ -5,6 +5,7 @@ from pointcloud_manifold.ops.lattice._cover import cover
 from pointcloud_manifold.ops.lattice._forms import (
     apply,
     gram,
+    hellinger_with_nodes,
     masses,
     squared_gap,
     squared_hellinger,
@@ -17,6 +18,7 @@ __all__ = [
     "apply",
     "cover",
     "gram",
+    "hellinger_with_nodes",
     "is_aligned",
     "masses",
     "matrix",

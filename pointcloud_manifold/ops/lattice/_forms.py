@@ -45,9 +45,16 @@ def squared_hellinger(
 
     `both` comes in the device's widest float. The densities and result may have another `dtype`.
     """
+    return hellinger_with_nodes(both, split, grid, dtype)[0]
+
+
+def hellinger_with_nodes(
+    both: Tensor, split: int, grid: Grid, dtype: torch.dtype | None
+) -> tuple[Tensor, ...]:
+    """Return `squared_hellinger` and, on the CPU, the second result of `gram`."""
     vectors = masses(both, split).to(dtype).expand(len(both), 1, -1, -1)
-    sums = _form(both, grid, split).gram(both, vectors)[0]
-    return sums.flatten() * (grid.weight(1, both.shape[2]) / 2)
+    sums, *nodes = _form(both, grid, split).gram(both, vectors)
+    return sums.flatten() * (grid.weight(1, both.shape[2]) / 2), *nodes
 
 
 def masses(both: Tensor, split: int) -> Tensor:

@@ -159,16 +159,22 @@ def _integrate_tile(
 
 
 @inline
-def _compare_tile(tile: Any, n_rows: int, gram: Any, weight: float) -> None:
+def _compare_tile(tile: Any, n_rows: int, gram: Any, powers: Any, weight: float) -> None:
     """Add the tile's ``(sqrt p - sqrt q)^2`` to `gram`, and leave `weight` times its derivative."""
-    total = full(load_narrow(tile, 0), 0.0)
+    total = squares = p_total = p_squares = full(load_narrow(tile, 0), 0.0)
     for row in range(0, n_rows * WIDE, WIDE):
         p, q = sqrt(load_narrow(tile, row) + FLOOR), sqrt(load_narrow(tile, row + LANES) + FLOOR)
-        total += (p - q) * (p - q)
+        gap, density = (p - q) * (p - q), p * p + q * q + _SMALL
+        total, squares = total + gap, squares + (gap + _SMALL) * (gap + _SMALL)
+        p_total, p_squares = p_total + density, p_squares + density * density
         factor = (p - q) * weight / (p * q)
         store(tile, row, factor * q)
         store(tile, row + LANES, factor * p * -1.0)
     gram[0, 0] += sums(total)[0]
+    powers[0, 0] += sums(p_total)[0]
+    powers[1, 0] += sums(p_squares)[0]
+    powers[0, 1] += sums(total)[0]
+    powers[1, 1] += sums(squares)[0]
 
 
 @inline
@@ -313,7 +319,7 @@ def run_jobs(
         homes, furthest, order = _find_homes(first, extremes)
         slots = np.empty((len(furthest), spans[0] * spans[1] * spans[2]), np.int64)
         # The usual sizes are passed as constants, for which the compiler unrolls the loops.
-        usual = windows[0] == TILE and windows[1] == TILE and not split
+        usual = windows[0] == TILE and windows[1] == TILE
         unrolled = ((TILE, TILE, TILE), (2, 2, 2))
         if usual:
             n_tiles = _number_tiles(furthest, slots, low, box, unrolled, tile_size)
@@ -333,7 +339,7 @@ def run_jobs(
         results = (d_cloud[bounds[job] :], d_vectors[:, bounds[job] :])
         given = (points, vectors[owner])
         if usual:
-            _visit(field, placed, unrolled, table, given, 0, results, False)
+            _visit(field, placed, unrolled, table, given, split, results, False)
         else:
             _visit(field, placed, shape, table, given, split, results, False)
         if step < n_steps <= stop:
@@ -343,14 +349,14 @@ def run_jobs(
             for tile in range(1, n_tiles):
                 here = advance(field, tile * tile_size)
                 if split:
-                    _compare_tile(here, n_rows, gram[job], weights[0, 0])
+                    _compare_tile(here, n_rows, gram[job], powers[job], weights[0, 0])
                 elif m == 1:
                     _integrate_tile(here, n_rows, 1, ratios, totals, weights, pull)
                 else:
                     _integrate_tile(here, n_rows, m, ratios, totals, weights, pull)
         placed = (first, offset, homes, slots, order[max(since - count, 0) : max(until - count, 0)])
         if pull and usual:
-            _visit(field, placed, unrolled, table, given, 0, results, True)
+            _visit(field, placed, unrolled, table, given, split, results, True)
         elif pull:
             _visit(field, placed, shape, table, given, split, results, True)
         # This last use keeps `memory` alive until here.

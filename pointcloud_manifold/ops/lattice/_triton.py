@@ -257,12 +257,12 @@ def integrate_kernel(
             vx, vy, vz = _load_rows(vectors + shift * width, points, live, width, 0)
             x0, x1, x2 = _hermite(node_x - x, reach)
             z0, z1, z2 = _hermite(node_z - z, reach)
+            p0 = _dot(z0, d_p)
+            p00, p10, p01 = _contract(x0, p0), _contract(x1, p0), _contract(x0, _dot(z1, d_p))
             q0 = _dot(z0, d_q)
             q00, q10, q20 = _contract(x0, q0), _contract(x1, q0), _contract(x2, q0)
             q1 = _dot(z1, d_q)
             q01, q11 = _contract(x0, q1), _contract(x1, q1)
-            p0 = _dot(z0, d_p)
-            p00, p10, p01 = _contract(x0, p0), _contract(x1, p0), _contract(x0, _dot(z1, d_p))
             y0, y1, y2 = _hermite(node_y - y, reach)
             if hellinger:
                 fx = (p10 * vy + q10 * vz) * y0
