@@ -28,6 +28,8 @@ from pointcloud_manifold.ops.runtime.forms import DeviceForm, Form, inner_produc
 from pointcloud_manifold.ops.runtime.inputs import constant_on
 from pointcloud_manifold.ops.runtime.operators import pull_back
 
+type Output = tuple[Side, tuple[int, ...]]
+
 #: Offsets evaluated together against a point's neighbours.
 _OFFSETS_AT_ONCE = 512
 #: Up to this many directions, the CPU's kernel is faster than the definition's matrix products.
@@ -99,25 +101,29 @@ class NodeRule:
         return dispatch.run_triton(name, (pull,), plain, cloud, vectors)
 
     def _gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
-        return inner_products(vectors, self._images(cloud, vectors))
+        n_clouds, m = vectors.shape[:2]
+        if m > _MAX_FUSED:  # Each point's share of the Gram matrix would take too much memory.
+            return inner_products(vectors, self._apply(cloud, vectors.to(cloud.dtype)))
+        shares = self._sum(_block_gram, cloud, vectors, ("target", (m, m)))
+        gram = shares.view(m, m, n_clouds, -1).sum(-1).permute(2, 0, 1)
+        return ((gram + gram.mT) / 2).to(vectors.dtype)
 
     def _apply(self, cloud: Tensor, vectors: Tensor) -> Tensor:
-        return self._images(cloud, vectors).to(vectors.dtype)
+        _, m, _, dim = vectors.shape
+        images = self._sum(_block_images, cloud, vectors, ("source", (m, dim)))
+        return images.unflatten(-1, cloud.shape[:2]).permute(2, 0, 3, 1).to(vectors).contiguous()
 
-    def _images(self, cloud: Tensor, vectors: Tensor) -> Tensor:
-        """Return ``H v`` in the cloud's dtype."""
+    def _sum(self, block: BlockFunction, cloud: Tensor, vectors: Tensor, output: Output) -> Tensor:
         _, m, _, dim = vectors.shape
         fields = vectors.permute(1, 3, 0, 2).flatten(2).to(cloud.dtype).contiguous()
-        output: tuple[Side, tuple[int, ...]] = "source", (m, dim)
-        images = self.total(_block_images, cloud, fields, output, vectors.dtype, m * (dim + 1))
-        return images.unflatten(-1, cloud.shape[:2]).permute(2, 0, 3, 1).contiguous()
+        return self.total(block, cloud, fields, output, vectors.dtype, m * (dim + 1))
 
     def total(
         self,
         block: BlockFunction,
         cloud: Tensor,
         columns: Tensor,
-        output: tuple[Side, tuple[int, ...]],
+        output: Output,
         precision: torch.dtype,
         per_node: int,
     ) -> Tensor:
@@ -195,6 +201,11 @@ def _scores(offsets: Tensor | None, shares: Tensor, steps: Tensor, fields: Tenso
     columns = torch.cat([fields, along_steps[:, None]], 1)
     means = (shares @ columns.flatten(0, 1).permute(1, 2, 0)).unflatten(-1, columns.shape[:2])
     return (means * _with_ones(offsets)[:, None]).sum(-1)
+
+
+def _block_gram(offsets: Tensor | None, weights: Tensor, *block: Tensor) -> tuple[Tensor]:
+    scores = _scores(offsets, *block)
+    return (((scores.mT * weights) @ scores).permute(1, 2, 0),)
 
 
 def _block_images(

@@ -24,7 +24,7 @@ _UNBOUNDED = 2**62
 
 
 class Jobs(NamedTuple):
-    """Boxes of lattice, each with the points of one cloud (its entries) that reach into it."""
+    """Boxes of lattice, each with its *entries*: the points of one cloud whose windows meet it."""
 
     owners: NDArray  #: (J,) the cloud
     bounds: NDArray  #: (J + 1,) the job's rows in the outputs

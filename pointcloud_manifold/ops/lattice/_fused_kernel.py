@@ -1,8 +1,11 @@
 """Numba: spread, integrate and gather one block of lattice while it is in the cache.
 
-Channel 0 holds the kernel sum ``p``, and channel ``a + 1`` the sum ``q_a`` of direction ``a``.
-Given a `split`, there is one direction, which is zero, and the two channels hold the means of the
-kernels before that row and from it on. What is integrated then is their roots' squared difference.
+Channel 0 holds the density ``p``, and channel ``a + 1`` its rate of change ``q_a`` along direction
+``a``. Both lack the normalizing constant. If `pull` is true, the kernel also pulls the gradient
+back from the nodes to the points.
+
+A nonzero `split` selects the Hellinger distance. The two channels then hold the densities of the
+points before that row and of the rest, and the integrand is the squared difference of their roots.
 """
 
 import math
@@ -36,7 +39,7 @@ from pointcloud_manifold.ops.runtime.simd import (
 )
 from pointcloud_manifold.ops.runtime.simd_math import sqrt
 
-#: A job is given back if its bounding box has more tiles than this.
+#: A job whose bounding box has more tiles than this is left undone, to be cut into blocks.
 _MAX_BOX = 2**18
 #: Added to an integrand before squaring it: processors are slow on subnormal numbers.
 _SMALL = 1e-12
@@ -76,8 +79,8 @@ def _number_tiles(first: Any, slots: Any, low: Any, box: Any, shape: Any, tile_s
 def _find_homes(first: NDArray, extremes: NDArray) -> tuple[NDArray, NDArray, NDArray]:
     """Group the entries by their first tile, within the `extremes` ``(2, 3)`` of those.
 
-    Returns each entry's group, each group's furthest first nodes, and the entries sorted by group,
-    in which order neighbours find their rows in the cache.
+    Returns each entry's group, each group's furthest first nodes, and the entries sorted by group.
+    In that order, consecutive points touch the same tiles, which are still in the cache.
     """
     count, n_homes = len(first), 0
     sides = (extremes[1, 1] - extremes[0, 1] + 1, extremes[1, 2] - extremes[0, 2] + 1)
@@ -114,9 +117,9 @@ def _channel(tile: Any, channel: int, n_rows: int) -> Any:
 def _integrate_tile(
     tile: Any, n_rows: int, m: int, ratios: Any, totals: Any, mix: Any, pull: bool
 ) -> None:
-    """Add the tile's ``q_a q_b / p`` to the Gram matrix, and its integrands to their powers.
+    """Add the tile's ``q_a q_b / p`` to the Gram matrix, and sum its integrands and their squares.
 
-    To pull, leave d tr(mix gram) / d(p, q) in the tile.
+    If `pull`, overwrite the tile with the derivatives of ``trace(mix gram)`` in p and q.
     """
     gram, powers, scales = totals
     size = n_rows * LANES
@@ -179,7 +182,7 @@ def _compare_tile(tile: Any, n_rows: int, gram: Any, powers: Any, weight: float)
 
 @inline
 def _scales(vectors: NDArray, points: NDArray) -> NDArray:
-    """Return the factors that bring each direction's integrand near one, to be squared."""
+    """Return factors that bring each direction's integrand near one, so that its square fits."""
     scales = np.empty(len(vectors))
     for a in range(len(vectors)):
         total, field, dim = 1e-36, address(vectors[a]), vectors.shape[2]
@@ -283,9 +286,9 @@ def run_jobs(
     The outputs are, for each job, a Gram matrix and the sums of its integrands and of their
     squares, and both gradients for each of its entries.
 
-    A job has ``2 n`` steps: n that spread its points, then n that gather them. Those from i up to
-    j are taken, for ``stage = (i, j, n)``. If n is above one, the field is `kept` between calls,
-    and a call in which that is empty only returns its size.
+    So that Ctrl-C is noticed, a job has ``2 n`` steps: n that spread its points, then n that gather
+    them. For ``stage = (i, j, n)``, this call takes those from i up to j. If n is above one, the
+    field lives in `kept` between calls, and a call with an empty `kept` only returns its size.
     """
     owners, bounds, sources, entries, lows, highs = jobs
     done, gram, powers, d_cloud, d_vectors = outputs

@@ -30,7 +30,7 @@ from pointcloud_manifold.ops.runtime.simd import (
 MAX_ORDER = 6
 #: The longest stretch of whole tiles that a window may overlap, in nodes.
 MAX_STRETCH = 128
-#: A kernel is not called for longer, as Ctrl-C has to wait for it.
+#: The longest that one call of a kernel should take, as Python notices Ctrl-C only between calls.
 MAX_SECONDS = 0.3
 _DEGREES = MAX_ORDER + 1
 _AXIS = _DEGREES * MAX_STRETCH

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import importlib.util
 import pkgutil
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -124,20 +123,6 @@ def use_triton(enabled: bool = True) -> Iterator[None]:
         yield
     finally:
         _wants_triton.reset(token)
-
-
-def uncompiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
-    """Make ``torch.compile`` step around `function`: it fails on tracing into Numba."""
-
-    @functools.wraps(function)
-    def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        # Disabling imports the compiler, which takes seconds. Without it, nothing is compiling.
-        loaded = "torch._dynamo" in sys.modules
-        return (torch.compiler.disable(function) if loaded else function)(*args, **kwargs)
-
-    # The compiler counts recompilations by code object, and warns after a few.
-    run.__code__ = run.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
-    return run
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
