@@ -1,6 +1,6 @@
 """How well a linear SVM classifies the codes of an encoder."""
 
-import functools
+import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,6 +19,9 @@ _COSTS = {"rescaled": tuple(4.0**k for k in range(-1, 7)), "paper": (1.0,)}
 _N_FOLDS = 5
 #: Cross-validation stops early once this many codes have been held out.
 _ENOUGH_HELD_OUT = 1500
+#: The solver's tolerance. The final fit has scikit-learn's default. A looser one halves the time at
+#: a large C, and changes about one prediction in a thousand, which is too few to decide on a C.
+_FINAL_TOLERANCE, _VALIDATION_TOLERANCE = 1e-4, 1e-3
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ def svm_transfer(
     if len(costs) > 1:
         accuracies = _validate(train, classes, costs, rng)
         cost, validation = costs[accuracies.argmax()], float(accuracies.max())
-    found = _classify(train, classes, test, cost)
+    found = _classify(train, classes, test, cost, _FINAL_TOLERANCE)
     per_class = recall_score(truth, found, labels=np.unique(truth), average="macro")
     accuracy = float(np.mean(found == truth))
     return TransferScore(accuracy, float(per_class), validation, cost, len(train), names[found])
@@ -191,22 +194,31 @@ def _validate(
 
     The folds are stratified. Unlike scikit-learn's, they allow classes of fewer codes than folds.
     """
-    order, hits, n_held = _shuffled_by_class(classes, rng), np.zeros(len(costs)), 0
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # LinearSVC releases the GIL.
-        for fold in range(min(_N_FOLDS, len(order))):
-            held = order[fold::_N_FOLDS]
-            split = np.delete(codes, held, 0), np.delete(classes, held), codes[held]
-            found = pool.map(functools.partial(_classify, *split), costs)
-            hits += [np.sum(each == classes[held]) for each in found]
-            if (n_held := n_held + len(held)) >= _ENOUGH_HELD_OUT:
-                break
-    return hits / n_held
+    order = _shuffled_by_class(classes, rng)
+    folds = [order[first::_N_FOLDS] for first in range(min(_N_FOLDS, len(order)))]
+    folds = folds[: 1 + np.searchsorted(np.cumsum([len(held) for held in folds]), _ENOUGH_HELD_OUT)]
+
+    def count_hits(cost: float, held: np.ndarray) -> int:
+        train = np.delete(codes, held, 0), np.delete(classes, held)
+        found = _classify(*train, codes[held], cost, _VALIDATION_TOLERANCE)
+        return int(np.sum(found == classes[held]))
+
+    # LinearSVC releases the GIL. The largest C is the slowest, so it starts first.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        hits = list(pool.map(lambda job: count_hits(*job), itertools.product(costs[::-1], folds)))
+    return np.reshape(hits, (len(costs), -1)).sum(1)[::-1] / sum(map(len, folds))
 
 
-def _classify(train: np.ndarray, classes: np.ndarray, test: np.ndarray, cost: float) -> np.ndarray:
+def _classify(
+    train: np.ndarray, classes: np.ndarray, test: np.ndarray, cost: float, tolerance: float
+) -> np.ndarray:
     """Return the classes of the `test` codes under an SVM that is fitted to the `train` codes."""
     if (classes == classes[0]).all():  # A fold of very few labels may have only one class.
         return np.full(len(test), classes[0])
     # The dual solver does not converge at a large C. The primal one uses no random numbers, but
     # without a seed scikit-learn would still draw one from NumPy's global generator.
-    return LinearSVC(C=cost, dual=False, random_state=0).fit(train, classes).predict(test)
+    return (
+        LinearSVC(C=cost, tol=tolerance, dual=False, random_state=0)
+        .fit(train, classes)
+        .predict(test)
+    )
