@@ -54,9 +54,7 @@ class Augmentation(nn.Module):
         n_points: int | None = None,
     ) -> None:
         super().__init__()
-        self.up_axis = check_count(up_axis, "up_axis", minimum=0)
-        if self.up_axis > 2:
-            raise ValueError(f"up_axis must be 0, 1 or 2, got {up_axis!r}")
+        self.up_axis = check_count(up_axis, "up_axis", minimum=0, maximum=2)
         self.rotate = check_flag(rotate, "rotate")
         if not isinstance(scale, Sequence) or len(scale) != 2:
             raise ValueError(f"scale must be a pair (smallest, largest), got {scale!r}")

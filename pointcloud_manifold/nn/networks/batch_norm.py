@@ -5,7 +5,7 @@ So the outputs for all points or edges are never formed, and the fused kernels c
 of the normalized layer, whatever the signs of its scales.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -69,6 +69,28 @@ def fold(weight: Tensor, norm: nn.Module, measure: Callable[[], Moments]) -> tup
 
     scale, shift = scale_and_shift(norm, measure_outputs)
     return scale.unsqueeze(1) * weight, shift
+
+
+def up_to_last_layer(
+    features: Tensor, layers: Iterable[Any], norms: Iterable[nn.Module], synchronize: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Pass `features` ``(B, n, F)`` through all but the last of `layers`, each with norm and ReLU.
+
+    Returns the last layer's input, and its weight and bias with its norm folded in. `synchronize`
+    joins the batches of all ranks.
+    """
+
+    def folded(layer: nn.Linear, norm: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        def measure() -> Moments:
+            return joined_moments(*point_moments(inputs.to(layer.weight.dtype)), synchronize)
+
+        return fold(layer.weight, norm, measure)
+
+    *hidden, last = zip(layers, norms, strict=True)
+    for layer, norm in hidden:
+        rows = nn.functional.linear(features.flatten(0, 1), *folded(layer, norm, features))
+        features = rows.relu_().unflatten(0, features.shape[:2])
+    return features, *folded(*last, features)
 
 
 def row_moments(rows: Tensor) -> Moments:

@@ -1,5 +1,6 @@
 """What the networks share: checks, and layers with an explicit dtype and source of randomness."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -64,33 +65,31 @@ def check_weights(*shape: int) -> None:
     check_size(math.prod(shape), "weights in one layer", advice=advice)
 
 
-def linear(n_in: int, n_out: int, dtype: torch.dtype, rng: torch.Generator | None) -> nn.Linear:
-    """Return a layer initialized as torch's own is, but from `rng`."""
-    check_weights(n_in, n_out)
-    layer = nn.utils.skip_init(nn.Linear, n_in, n_out, dtype=dtype)
-    bound = 1 / math.sqrt(n_in)
-    for parameter in layer.parameters():
-        nn.init.uniform_(parameter, -bound, bound, generator=rng)
-    return layer
-
-
-def he_linear(
+def linear(
     n_in: int,
     n_out: int,
     dtype: torch.dtype,
     rng: torch.Generator | None,
     *,
-    slope: float = 0.0,
+    slope: float | None = None,
     bias: bool = True,
 ) -> nn.Linear:
-    """Return a layer with He's initialization for a leaky ReLU of that `slope`."""
+    """Return a layer whose weights are drawn from `rng`.
+
+    They have torch's default distribution, or with a `slope` He's for a leaky ReLU of that slope.
+    """
     check_weights(n_in, n_out)
     layer = nn.utils.skip_init(nn.Linear, n_in, n_out, bias=bias, dtype=dtype)
-    nn.init.kaiming_uniform_(layer.weight, slope, generator=rng)
-    if bias:
-        bound = 1 / math.sqrt(n_in)
-        nn.init.uniform_(layer.bias, -bound, bound, generator=rng)
+    for name, parameter in layer.named_parameters():
+        if name == "weight" and slope is not None:
+            nn.init.kaiming_uniform_(parameter, slope, generator=rng)
+        else:
+            nn.init.uniform_(parameter, -1 / math.sqrt(n_in), 1 / math.sqrt(n_in), generator=rng)
     return layer
+
+
+#: A layer with He's initialization, by default for a plain ReLU.
+he_linear = functools.partial(linear, slope=0.0)
 
 
 def head_layers(

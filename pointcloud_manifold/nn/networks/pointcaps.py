@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +11,9 @@ from torch import Tensor, nn
 from pointcloud_manifold._limits import MAX_POINTS
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn.networks.batch_norm import (
-    fold,
-    point_moments,
     row_moments,
     scale_and_shift,
+    up_to_last_layer,
 )
 from pointcloud_manifold.nn.networks.layers import (
     as_codes,
@@ -117,18 +115,12 @@ class PointCapsEncoder(nn.Module):
 
     def forward(self, clouds: Tensor) -> Tensor:
         """Encode `clouds`."""
-        features = flat_clouds(clouds, self.ambient_dim, self)
-        for index in range(len(self.pointwise) - 1):
-            features = nn.functional.linear(features, *self._folded(index, features)).relu()
-        weight, bias = self._folded(-1, features)
+        flat = flat_clouds(clouds, self.ambient_dim, self)
+        features, weight, bias = up_to_last_layer(flat, self.pointwise, self.norms)
         primary = (max_over_points([features], weight) + bias).unflatten(1, self.votes.shape[:2])
         votes = torch.bmm(_squash(primary).transpose(0, 1), self.votes)
         votes = votes.unflatten(2, (self.n_capsules, self.capsule_dim)).permute(1, 2, 0, 3)
         return _route(votes.contiguous()).reshape(*clouds.shape[:-2], self.latent_dim)
-
-    def _folded(self, index: int, features: Tensor) -> tuple[Tensor, Tensor]:
-        weight = cast(nn.Linear, self.pointwise[index]).weight
-        return fold(weight, self.norms[index], lambda: point_moments(features.to(weight.dtype)))
 
 
 def _route(votes: Tensor) -> Tensor:

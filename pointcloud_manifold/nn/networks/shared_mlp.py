@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_count
-from pointcloud_manifold.nn.networks.batch_norm import Moments, fold, joined_moments, point_moments
+from pointcloud_manifold.nn.networks.batch_norm import (
+    up_to_last_layer,
+)
 from pointcloud_manifold.nn.networks.layers import check_widths, flat_clouds, he_linear, linear
 from pointcloud_manifold.ops.layers.pooling import max_over_points
 
@@ -88,17 +90,7 @@ class SharedMLPEncoder(nn.Module):
     def _to_last_layer(self, clouds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the last layer's input ``(B, n, C)``, and its weight and bias after the norm."""
         features = flat_clouds(clouds, self.ambient_dim, self)
-        for index in range(len(self.layers) - 1):
-            rows = nn.functional.linear(features.flatten(0, 1), *self._folded(index, features))
-            features = rows.relu_().unflatten(0, features.shape[:2])
-        return features, *self._folded(-1, features)
-
-    def _folded(self, index: int, features: Tensor) -> tuple[Tensor, Tensor]:
-        weight = self.layers[index].get_parameter("weight")
-        return fold(weight, self.norms[index], lambda: self._moments(features.to(weight.dtype)))
-
-    def _moments(self, features: Tensor) -> Moments:
-        return joined_moments(*point_moments(features), self.synchronize)
+        return up_to_last_layer(features, self.layers, self.norms, self.synchronize)
 
 
 class SegmentationHead(nn.Module):
