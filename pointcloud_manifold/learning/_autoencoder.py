@@ -10,14 +10,13 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._validation import PathLike, RandomState
 from pointcloud_manifold.distances import chamfer
-from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._networks import DEFAULT_WIDTHS, NetworkSpec, initialize_weights
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._presets import preset_parameters
 from pointcloud_manifold.learning._reconstruction import Reconstruction
 from pointcloud_manifold.learning._units import Units
-from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation
+from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation, mean_bandwidth
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.run import start_run
 from pointcloud_manifold.nn import Augmentation
@@ -230,7 +229,8 @@ class PointCloudAutoencoder(CodeEstimator):
         Raises
         ------
         ValueError
-            If a cloud holds a no-data point, such as -9999, far from all its other points.
+            If a cloud holds a no-data point, such as -9999, far from all its other points,
+            or seems to be in other units than the rest.
         FloatingPointError
             If training diverges.
 
@@ -248,7 +248,7 @@ class PointCloudAutoencoder(CodeEstimator):
         check_augmentation(self.augmentation, clouds)
         spec = NetworkSpec.of(parameters, *data.shape[1:])
         with start_run(self, config, data, validation_clouds) as run:
-            units, bandwidth = Units.of(run.clouds), med_bandwidth(run.clouds, k=self.k)
+            units, bandwidth = Units.of(run.clouds), mean_bandwidth(run.clouds, self.k)
             data = units.remove(run.clouds, config.dtype)
             held = None if run.held is None else units.remove(run.held, config.dtype)
             networks = spec.build(parameters, config.dtype, run.generator)

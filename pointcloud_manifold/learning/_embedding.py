@@ -21,14 +21,13 @@ from pointcloud_manifold._validation import (
     flatten_batches,
 )
 from pointcloud_manifold.distances import slicing_directions
-from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.fisher.matching import match_rows
 from pointcloud_manifold.learning._contrast import Contrast
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._networks import EmbeddingSpec
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._units import Units, check_output
-from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation
+from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation, mean_bandwidth
 from pointcloud_manifold.learning.labels import as_classes
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.run import start_run
@@ -187,7 +186,8 @@ class WassersteinEmbedding(CodeEstimator):
         Raises
         ------
         ValueError
-            If a cloud holds a no-data point, such as -9999, far from all its other points.
+            If a cloud holds a no-data point, such as -9999, far from all its other points,
+            or seems to be in other units than the rest.
         FloatingPointError
             If training diverges.
         """
@@ -212,7 +212,7 @@ class WassersteinEmbedding(CodeEstimator):
         with start_run(self, config, data, validation_clouds, **inputs) as run:
             _check_batches(config.batch_size, run.clouds, run.held)
             units, radius = Units.of(run.clouds), _mean_radius(run.clouds)
-            bandwidth = med_bandwidth(run.clouds, k=k) if weight else None
+            bandwidth = mean_bandwidth(run.clouds, k) if weight else None
             data = units.remove(run.clouds, config.dtype)
             held = None if run.held is None else units.remove(run.held, config.dtype)
             networks = spec.build(parameters, config.dtype, run.generator)

@@ -41,6 +41,8 @@ def test_every_estimator_names_the_cloud_and_the_row():
         marked(scans(), (3, 9)),
         marked(scans(), (3, 9, 2)),
         marked(100 * scans(), (3, 9), 9999),
+        marked(1000 * scans(), (3, 9)),  # a scan in millimetres
+        marked(scans() * [1000, 1000, 50] + MAP_ORIGIN, (3, 9, 2)),  # a terrain
         marked(scans().astype("f4"), (3, 9), np.finfo("f4").min),
         marked(scans(), (3, 9), np.finfo("f8").min),
         marked(50 * scans() + MAP_ORIGIN, (3, 9), 0),
@@ -64,8 +66,22 @@ def test_real_data_are_accepted():
         marked(scans(), np.s_[0, 5:], 1e-3 * scans()[0, 5:]),  # a shape that is mostly one detail
         scans() * rng.lognormal(0, 1.5, (12, 256, 1)),  # a scanner's ranges thin out gradually
         scans() * [1000, 1, 0],
+        marked((2000 * scans()).round(), (3, 9, 0), -999),  # an ordinary coordinate
         (50 * scans() + MAP_ORIGIN).astype("f4"),
         1e-6 * scans() + rng.normal(size=(12, 1, 3)),
     ):
         check_no_data_points(clouds, "clouds")
         assert np.isfinite(small(n_steps=1).fit(clouds - clouds[:, :1]).loss_curve_).all()
+
+
+@pytest.mark.parametrize("factor", [1000, 0.001])
+def test_every_estimator_names_a_cloud_in_other_units(factor):
+    encoder = embedding(n_steps=1).fit(CLOUDS).encoder_
+    for model in (small(), embedding(), PartSegmenter(encoder, n_steps=1, progress_bar=False)):
+        with pytest.raises(ValueError, match=r"clouds\[7\] seems to be in other units"):
+            model.fit(marked(CLOUDS, 7, factor * CLOUDS[7]), PARTS)
+
+
+def test_sizes_may_cover_a_wide_range_evenly():
+    clouds = CLOUDS * np.geomspace(1, 1000, len(CLOUDS))[:, None, None]
+    assert np.isfinite(embedding(n_steps=1).fit(clouds).loss_curve_).all()

@@ -20,7 +20,7 @@ from torch import Tensor, distributed
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from pointcloud_manifold._validation import as_generator
-from pointcloud_manifold.learning.clouds import as_data_set, check_no_data_points
+from pointcloud_manifold.learning.clouds import as_data_set, check_no_data_points, check_one_unit
 from pointcloud_manifold.learning.training._checkpoint import (
     Checkpoint,
     Curves,
@@ -49,6 +49,7 @@ def start_run(
     parameters, it must be the same on all ranks and in the checkpoint.
     """
     check_no_data_points(clouds, "clouds")
+    check_one_unit(clouds)
     held = None if validation_clouds is None else _check_held(validation_clouds, clouds, config)
     n_held = math.ceil(round(config.held_fraction * len(clouds), 6))
     if n_held >= len(clouds):
