@@ -35,9 +35,9 @@ def make_molar(rng, fourth_cusp):
     disc = (radii * np.exp(2.39996j * np.arange(n_vertices))).view(float).reshape(-1, 2)
     centres = [[0.33, 0.25], [-0.3, 0.32], [0.27, -0.33], [-0.34, -0.25]]
     heights = np.array([0.75, 0.5, 0.6, fourth_cusp]) + rng.normal(0, 0.02, 4)
-    cusps = np.exp(-np.square(disc[:, None] - centres).sum(2) / 0.06) @ heights
+    cusps = np.exp(-np.square(disc[:, None] - centres).sum(2) / 0.08) @ heights
     outline = disc * (np.sin(radii * np.pi / 2) / radii * (1 + 0.15 * disc[:, 0]))[:, None]
-    crown = np.c_[outline * [rng.normal(1.25, 0.08), 1], cusps - 0.7 * radii**5]
+    crown = np.c_[outline * [rng.normal(1.25, 0.04), 1], cusps - 0.7 * radii**5]
     return 5 * Rotation.random(rng=rng).apply(crown) + rng.normal(0, 20, 3), Delaunay(
         disc
     ).simplices

@@ -1,8 +1,14 @@
-"""How closely a shape is sampled, as the scale for fitting it."""
+"""What the points of a cloud say about its surface: how closely it is sampled, and its planes."""
 
 import numpy as np
+import torch
 from scipy.spatial import KDTree
 from torch import Tensor
+
+#: The neighbours that give a point its tangent plane.
+_NEIGHBORS = 10
+#: A distance along the surface counts about this much of one across it, in its square.
+_TANGENT_WEIGHT = 0.05
 
 
 def random_subset(cloud: Tensor, count: int) -> Tensor:
@@ -21,3 +27,14 @@ def sample_spacing(cloud: Tensor, count: int = 1024) -> float:
     points = random_subset(cloud.detach(), count).cpu().numpy()
     points = np.unique(points, axis=0)
     return float(np.median(KDTree(points).query(points, k=[min(5, len(points))])[0]))
+
+
+def surface_weights(cloud: Tensor) -> Tensor:
+    """Return matrices W ``(n, D, D)`` such that ``|gap @ W|`` counts mainly across the surface."""
+    points, count = cloud.numpy(), min(_NEIGHBORS, len(cloud))
+    near = cloud[KDTree(points).query(points, np.arange(count) + 1)[1]]
+    near = (near - near.mean(1, keepdim=True)).float()
+    spread = near.mT @ near / near.square().sum((1, 2), keepdim=True).clamp(min=1e-36)
+    identity = torch.eye(cloud.shape[1]).to(spread)
+    factors = torch.linalg.cholesky(identity + 2 / _TANGENT_WEIGHT * spread, upper=True)
+    return torch.linalg.solve_triangular(factors, identity, upper=True)

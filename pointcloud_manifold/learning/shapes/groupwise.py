@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
+from pointcloud_manifold.fisher.spacing import sample_spacing, surface_weights
 from pointcloud_manifold.fisher.warp import SmoothWarp, build_warp
 from pointcloud_manifold.learning.shapes.specimens import Specimen
-from pointcloud_manifold.ops.neighbors.nearest import nearest_both_ways
+from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
+from pointcloud_manifold.ops.runtime.chunks import map_chunks
 from pointcloud_manifold.solvers.fitting.alignment import Candidates, find_poses
 from pointcloud_manifold.solvers.fitting.density import center_and_radius, squared_hellinger
 from pointcloud_manifold.solvers.fitting.registration import Registration
@@ -21,8 +21,8 @@ from pointcloud_manifold.solvers.fitting.registration import Registration
 TEMPLATE_SPECIMENS, TEMPLATE_ROUNDS = 24, 2
 #: Specimens that are fitted as one batch, between two updates of the progress bar.
 _BATCH = 12
-#: A residual is averaged over this many of the template's points.
-_NEIGHBORS = 8
+#: In bandwidths: how far a target's surface may lie from its fit and still shape the template.
+_REACH = 4.0
 
 
 @dataclass(frozen=True)
@@ -100,20 +100,20 @@ def find_template(
     """
     distances = _distances_from_typical(samples)
     order = distances.argsort().tolist()
-    first = _first_template(specimens, order)
+    first = _first_template(specimens, samples, order)
     template, warp = specimens[first], build_warp(samples[first], n_functions)
     # Evenly spaced ranks hold typical and unusual specimens in their true shares.
     count = min(len(order), TEMPLATE_SPECIMENS)
     targets = samples[[order[int((rank + 0.5) * len(order) / count)] for rank in range(count)]]
-    if template.triangles is None:
-        template = dataclasses.replace(template, points=samples[first].numpy())
+    if template.triangles is None:  # Spare points let it be sampled evenly again after each move.
+        template = Specimen(template.name, template.sample(3 * samples.shape[1], seed).numpy())
     for index in range(TEMPLATE_ROUNDS):
         fits = fit(warp, targets, index > 0)
-        points, targets = torch.from_numpy(template.points), fits.targets
-        moved = warp.carry(fits.codes.mean(0, keepdim=True), points)[0]
-        moved += _mean_residual(warp, fits, points)
+        moved, targets = _mean_points(warp, fits, torch.from_numpy(template.points)), fits.targets
         template = dataclasses.replace(template, points=moved.numpy())
         warp = build_warp(template.sample(samples.shape[1], seed), n_functions)
+    if template.triangles is None:
+        template = Specimen(template.name, warp.template.numpy())
     return template, warp
 
 
@@ -128,35 +128,42 @@ def _distances_from_typical(samples: Tensor) -> Tensor:
     return (features - features.mean(0)).norm(dim=1) + 1e-9 * features.sum(1)
 
 
-def _first_template(specimens: list[Specimen], order: list[int]) -> int:
-    """Return the most typical mesh of the usual topology, or else the most typical cloud."""
+def _first_template(specimens: list[Specimen], samples: Tensor, order: list[int]) -> int:
+    """Return the smoothest of the more typical specimens: if possible a mesh without holes.
+
+    The smoothest has the least area for its size, so its sample is the most closely spaced.
+    """
     meshes = [index for index in order if specimens[index].triangles is not None]
-    if not meshes:
-        return order[0]
-    topology = {index: specimens[index].euler_characteristic() for index in meshes}
-    counts = Counter(topology.values())
-    return max(meshes, key=lambda index: (counts[topology[index]], topology[index]))
+    if meshes:
+        topology = {index: specimens[index].euler_characteristic() for index in meshes}
+        counts = Counter(topology.values())
+        usual = max(counts, key=lambda value: (counts[value], value))
+        order = [index for index in meshes if topology[index] == usual]
+    radii = center_and_radius(samples)[1].flatten().tolist()
+    return min(
+        order[: 1 + len(order) // 2],
+        key=lambda index: sample_spacing(samples[index]) / radii[index],
+    )
 
 
-def _mean_residual(warp: SmoothWarp, fits: Fits, points: Tensor) -> Tensor:
-    """Return what the fits miss on average, at `points` on the template.
+def _mean_points(warp: SmoothWarp, fits: Fits, points: Tensor) -> Tensor:
+    """Carry `points` of the template onto each target's surface, and return their mean places.
 
     A smooth warp cannot remove the fine detail of the specimen that the template came from. Every
-    fit misses its target there in the same way, so adding the mean residual does remove it.
+    fit misses its target there in the same way, so projecting onto the targets does remove it.
     """
-    fitted, reach = warp(fits.codes), 2 * warp.bandwidth
-    to_target, to_fitted = nearest_both_ways(fitted, fits.targets)
-    outward = fits.targets.take_along_dim(to_target[..., None], 1) - fitted
-    inward = fits.targets - fitted.take_along_dim(to_fitted[..., None], 1)
-    rows = torch.cat([torch.arange(fitted.shape[1]).expand_as(to_target), to_fitted], 1).flatten()
-    residuals = torch.cat([outward, inward], 1).flatten(0, 1)
-    # Stray points and the rims of holes have long residuals, which get little weight.
-    weights = (-residuals.square().sum(1, keepdim=True) / (2 * reach**2)).exp()
-    sums = fitted.new_zeros((fitted.shape[1], fitted.shape[2] + 1))
-    sums.index_add_(0, rows, torch.cat([weights * residuals, weights], 1))
+    weights = torch.stack([surface_weights(target) for target in fits.targets]).to(points)
+    across = weights @ weights.mT
+    across /= torch.linalg.eigvalsh(across)[..., -1, None, None]
+    owners = torch.arange(len(across))[:, None]
 
-    count = min(_NEIGHBORS, len(sums))
-    gaps, near = KDTree(warp.template.numpy()).query(points.numpy(), k=np.arange(count) + 1)
-    shares = torch.from_numpy(gaps / warp.bandwidth).square().div(-2).softmax(1)
-    smoothed = (shares[..., None] * sums[near]).sum(1)
-    return smoothed[:, :-1] / smoothed[:, -1:].clamp(min=1e-3)
+    def average(some: Tensor) -> Tensor:
+        fitted = warp.carry(fits.codes, some)
+        nearest = owners, nearest_indices(fitted, fits.targets)
+        gaps = fits.targets[nearest] - fitted
+        # Long gaps lead to stray points or to the rims of holes, and get little weight.
+        shares = (1 + gaps.square().sum(2, keepdim=True) / (_REACH * warp.bandwidth) ** 2) ** -2
+        moves = (across[nearest] @ gaps[..., None])[..., 0]
+        return fitted.mean(0) + (shares * moves).sum(0) / shares.sum(0)
+
+    return map_chunks(average, points, entries_each=32 * len(across))

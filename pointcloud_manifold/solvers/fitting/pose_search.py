@@ -9,20 +9,17 @@ import functools
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from pointcloud_manifold.fisher.spacing import random_subset
+from pointcloud_manifold.fisher.spacing import random_subset, surface_weights
 from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
 from pointcloud_manifold.solvers.fitting.motions import free_parameters, similarity, velocity_fields
 
 #: For each round: the cloud's points that take part, the steps, and the poses that go on.
 _ROUNDS = (32, 4, 8), (128, 4, 4)
-#: The target's points that take part, and the neighbours that give each its tangent plane.
-_TARGET_POINTS, _NEIGHBORS = 512, 10
-#: A distance along the surface counts about this much of one across it, in its square.
-_TANGENT_WEIGHT = 0.05
+#: The target's points that take part.
+_TARGET_POINTS = 512
 #: In radii: pairs that are further apart than this get little weight.
 _REACH = 0.25
 #: Rotation matrices that are closer than this in the Frobenius norm (20 degrees) are one pose.
@@ -35,7 +32,7 @@ def candidate_poses(
     """Return the best rotations ``(B, k, D, D)``, shifts and scales for clouds of unit radius."""
     n_clouds, _, dim = clouds.shape
     targets = random_subset(targets, _TARGET_POINTS)
-    weights = torch.stack([_surface_weights(target) for target in targets])
+    weights = torch.stack([surface_weights(target) for target in targets])
     rotations = torch.from_numpy(_starts(dim, reflect)).expand(n_clouds, -1, -1, -1)
     shifts = clouds.new_zeros((*rotations.shape[:2], 1, dim))
     scales = torch.ones_like(shifts[..., :1])
@@ -54,17 +51,6 @@ def candidate_poses(
             x.take_along_dim(best[..., None, None], 1) for x in (rotations, shifts, scales)
         )
     return rotations, shifts, scales
-
-
-def _surface_weights(target: Tensor) -> Tensor:
-    """Return matrices W ``(m, D, D)`` such that ``|gap @ W|`` counts mainly across the surface."""
-    points, count = target.numpy(), min(_NEIGHBORS, len(target))
-    near = target[KDTree(points).query(points, np.arange(count) + 1)[1]].float()
-    near -= near.mean(1, keepdim=True)
-    spread = near.mT @ near / near.square().sum((1, 2), keepdim=True).clamp(min=1e-12)
-    identity = torch.eye(target.shape[1]).to(spread)
-    factors = torch.linalg.cholesky(identity + 2 / _TANGENT_WEIGHT * spread, upper=True)
-    return torch.linalg.solve_triangular(factors, identity, upper=True)
 
 
 def _icp_step(
