@@ -120,7 +120,7 @@ class DeformationSpace(LatentSpace):
         codes = self._registration.fit(
             targets.to(template), start.to(template), self.cloud_space.bandwidth
         )
-        return codes.points.to(start)
+        return codes.to(start)
 
 
 class _DeformationMetric(PulledBackLatentMetric):

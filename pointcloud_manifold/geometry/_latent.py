@@ -150,7 +150,7 @@ class LatentSpace(OpenSpace):
         def model(codes: Tensor) -> tuple[Tensor, float]:
             return self._decoder(codes), 0.0
 
-        return fit_coarse_to_fine(model, matrix, targets, start, self.cloud_space.bandwidth).points
+        return fit_coarse_to_fine(model, matrix, targets, start, self.cloud_space.bandwidth)
 
 
 class PulledBackLatentMetric(GeodesicMetric, CurvatureMixin, RandomMixin):

@@ -62,7 +62,7 @@ class RigidMotionBundle(FiberBundle):
         elif space.landmarks:
             moved = centered @ best_rotations(targets.mT @ centered).mT + goals
         else:
-            moved = find_poses(clouds, targets, translate=self._translations).best().apply(clouds)
+            moved = find_poses(clouds, targets, translate=self._translations).apply(clouds)
         return batch.restore(moved.to(given[0].device), space.shape)
 
     @with_autograd

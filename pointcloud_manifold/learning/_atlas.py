@@ -161,7 +161,7 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         check_is_fitted(self)
         on_template = self._warp.template if points is None else self._to_template(points)
         fits = self._register(shapes)
-        return fits.in_own_coordinates(self._warp.carry(fits.codes, on_template)).numpy()
+        return fits.poses.undo(self._warp.carry(fits.codes, on_template)).numpy()
 
     def score_samples(self, shapes: Any) -> np.ndarray:
         """Return minus the errors ``(N,)`` of fitting `shapes`, as `fit_errors_` defines them."""
@@ -267,7 +267,7 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             fitted._warp, fits = warp, fit(warp, samples, False)
 
         # With size left out, the shapes are shown at their average size.
-        options["size"] = float(fits.scales.reciprocal().mean())
+        options["size"] = float(fits.poses.scales.reciprocal().mean())
         codes = fitted._codes(fits)
         fitted._set_components(codes, self.n_components)
         fitted.fit_errors_, fitted.sizes_ = fits.errors.numpy(), radii.numpy()
@@ -314,7 +314,7 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
 
     def _codes(self, fits: groupwise.Fits) -> Tensor:
         """Return the codes of the fits, at the specimens' own sizes unless size is left out."""
-        sizes = 1 / fits.scales
+        sizes = 1 / fits.poses.scales
         if self._options["scale"]:
             sizes = torch.full_like(sizes, self._options["size"])
         center = self._warp.center

@@ -13,7 +13,7 @@ from pointcloud_manifold.fisher.warp import SmoothWarp, build_warp
 from pointcloud_manifold.learning.shapes.specimens import Specimen
 from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
 from pointcloud_manifold.ops.runtime.chunks import map_chunks
-from pointcloud_manifold.solvers.fitting.alignment import Candidates, find_poses
+from pointcloud_manifold.solvers.fitting.alignment import Poses, find_poses
 from pointcloud_manifold.solvers.fitting.density import center_and_radius, squared_hellinger
 from pointcloud_manifold.solvers.fitting.registration import Registration
 
@@ -27,22 +27,12 @@ _REACH = 4.0
 
 @dataclass(frozen=True)
 class Fits:
-    """Specimens ``(N, n, D)`` that were brought to the template's size and pose, and fitted.
+    """Specimens that were brought to the template's size and pose, and fitted."""
 
-    A specimen x became the target ``scale * x @ rotation.T + translation``.
-    """
-
-    targets: Tensor
-    rotations: Tensor
-    translations: Tensor
-    scales: Tensor
+    poses: Poses
+    targets: Tensor  #: (N, n, D) the specimens' samples in those poses
     codes: Tensor
-    #: The Hellinger distance between each target and its warped template.
-    errors: Tensor
-
-    def in_own_coordinates(self, points: Tensor) -> Tensor:
-        """Take `points` ``(N, m, D)`` from the template's frame to each specimen's."""
-        return (points - self.translations[:, None]) @ self.rotations / self.scales[:, None, None]
+    errors: Tensor  #: the Hellinger distance between each target and its warped template
 
 
 def register(
@@ -61,29 +51,23 @@ def register(
     for clouds in samples.split(_BATCH):
         poses = _poses(clouds, warp.template, align, reflect)
         targets = poses.apply(clouds)
-        found = registration.fit(
-            targets, clouds.new_zeros((len(targets), warp.dim)), warp.bandwidth
-        )
-        # Of poses that are rigidly about as good, the right one needs the least warping.
-        rows = poses._replace(costs=found.values).best_rows()
-        part = [
-            x[rows]
-            for x in (targets, poses.rotations, poses.translations, poses.scales, found.points)
-        ]
-        errors = squared_hellinger(warp(part[-1]), part[0], warp.bandwidth).clamp(min=0).sqrt()
-        parts.append((*part, errors))
+        start = clouds.new_zeros((len(clouds), warp.dim))
+        codes = registration.fit(targets, start, warp.bandwidth)
+        errors = squared_hellinger(warp(codes), targets, warp.bandwidth).clamp(min=0).sqrt()
+        parts.append((*poses, targets, codes, errors))
         advance(len(clouds))
-    return Fits(*map(torch.cat, zip(*parts, strict=True)))
+    *fields, targets, codes, errors = map(torch.cat, zip(*parts, strict=True))
+    return Fits(Poses(*fields), targets, codes, errors)
 
 
-def _poses(clouds: Tensor, template: Tensor, align: bool, reflect: bool) -> Candidates:
+def _poses(clouds: Tensor, template: Tensor, align: bool, reflect: bool) -> Poses:
     n_clouds, _, dim = clouds.shape
     if align:
         return find_poses(clouds, template.expand(n_clouds, -1, -1), scale=True, reflect=reflect)
     (centers, radii), (goal, size) = map(center_and_radius, (clouds, template[None]))
     identities = torch.eye(dim).to(clouds).expand(n_clouds, -1, -1)
     scales, translations = (size / radii).flatten(), (goal - size / radii * centers)[:, 0]
-    return Candidates(torch.arange(n_clouds), identities, translations, scales, 0 * scales)
+    return Poses(identities, translations, scales)
 
 
 def find_template(

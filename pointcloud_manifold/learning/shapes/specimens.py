@@ -10,12 +10,13 @@ from torch import Tensor
 from pointcloud_manifold import datasets
 from pointcloud_manifold._validation import as_cloud, as_triangles
 from pointcloud_manifold.learning.clouds import check_no_data_points
+from pointcloud_manifold.ops.neighbors.sampling import CANDIDATES_PER_POINT, eliminate_samples
 
 #: The default number of points in a sample, by the number of coordinates.
 _DEFAULT_POINTS = {2: 300, 3: 1000}
 #: A mesh first becomes a cloud with this many points for each of its sample, so that meshes and
 #: clouds are thinned alike.
-_CANDIDATES_PER_POINT = 4
+_MESH_OVERSAMPLING = 4
 #: A specimen that is this many times larger or smaller than the median is taken for other units.
 _UNITS_RATIO = 8.0
 
@@ -31,14 +32,20 @@ class Specimen:
     def sample(self, n_points: int, seed: int) -> Tensor:
         """Return even points ``(n_points, D)``. They do not depend on the other specimens."""
         try:
-            points, count = self.points, _CANDIDATES_PER_POINT * n_points
+            points, count = self.points, _MESH_OVERSAMPLING * n_points
             if self.triangles is not None:
                 points = datasets.sample_mesh(
                     points, self.triangles, count, even=False, random_state=seed
                 )
-            return torch.from_numpy(datasets.resample(points, n_points, seed))
+            points = datasets.resample(points, n_points, seed)
         except ValueError as error:
             raise ValueError(f"{self.name} cannot be sampled: {error}") from error
+        if points.shape[1] == 2:
+            # Along an outline, farthest points leave whole stretches twice as dense as others.
+            filled = datasets.resample(points, CANDIDATES_PER_POINT * n_points, seed)
+            filled = np.random.default_rng(seed).permutation(filled)
+            points = filled[eliminate_samples(filled, n_points)]
+        return torch.from_numpy(points)
 
     def euler_characteristic(self) -> int:
         """Return vertices less edges plus triangles, which each hole in a mesh lowers by one."""

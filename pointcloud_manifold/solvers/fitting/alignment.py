@@ -110,36 +110,26 @@ def align(cloud: Any, target: Any, scale: bool = False, reflect: bool = False) -
     batch, (clouds, targets) = flatten_batches(cloud=(clouds, 2), target=(targets, 2))
     # The search is made of many small steps, which the CPU takes sooner than a GPU.
     moving, fixed = (x.detach().cpu().double() for x in (clouds, targets))
-    poses = find_poses(moving, fixed, scale=scale, reflect=reflect).best()
-    fields = poses.apply(moving), poses.rotations, poses.translations, poses.scales
+    poses = find_poses(moving, fixed, scale=scale, reflect=reflect)
+    fields = poses.apply(moving), *poses
     results = [x.to(clouds).view((*batch, *x.shape[1:])) for x in fields]
     return Pose(*(x if torch.is_tensor(cloud) else x.cpu().numpy() for x in results))
 
 
-class Candidates(NamedTuple):
-    """Poses that are locally best for a batch of clouds: one or more for each, in their order."""
+class Poses(NamedTuple):
+    """A batch of maps ``x -> scale * x @ rotation.T + translation``."""
 
-    owners: Tensor  #: (K,) the cloud that each pose is for
     rotations: Tensor
     translations: Tensor
     scales: Tensor
-    costs: Tensor
 
     def apply(self, clouds: Tensor) -> Tensor:
-        """Return each pose's cloud ``(K, n, D)``, moved."""
-        turned = clouds[self.owners] @ self.rotations.mT
-        return self.scales[:, None, None] * turned + self.translations[:, None]
+        """Move `clouds` ``(B, n, D)``."""
+        return self.scales[:, None, None] * clouds @ self.rotations.mT + self.translations[:, None]
 
-    def best_rows(self) -> Tensor:
-        """Return the row of each cloud's cheapest pose."""
-        order = self.costs.argsort(stable=True)
-        order = order[self.owners[order].argsort(stable=True)]
-        return order[self.owners.diff(prepend=self.owners.new_tensor([-1])) > 0]
-
-    def best(self) -> "Candidates":
-        """Keep each cloud's cheapest pose."""
-        rows = self.best_rows()
-        return Candidates(*(field[rows] for field in self))
+    def undo(self, clouds: Tensor) -> Tensor:
+        """Move them back."""
+        return (clouds - self.translations[:, None]) @ self.rotations / self.scales[:, None, None]
 
 
 @torch.inference_mode(False)
@@ -150,30 +140,27 @@ def find_poses(
     scale: bool = False,
     reflect: bool = False,
     translate: bool = True,
-) -> Candidates:
-    """Return the best poses of float64 clouds ``(B, n, D)`` on the CPU, and their close rivals."""
+) -> Poses:
+    """Return the best poses of float64 clouds ``(B, n, D)`` on the CPU."""
     n_clouds, n_points, dim = clouds.shape
     if n_clouds == 0:
-        return Candidates(
-            torch.arange(0), *(clouds.new_empty((0, *[dim] * x)) for x in (2, 1, 0, 0))
-        )
+        return Poses(*(clouds.new_empty((0, *[dim] * ndim)) for ndim in (2, 1, 0)))
     clouds, centers, radii = _normalize(clouds, "cloud", translate)
     targets, goals, sizes = _normalize(targets, "target", translate)
     parts = []
     for rows in chunks(n_clouds, _ENTRIES_PER_POINT * (n_points + targets.shape[1])):
         ratios = None if scale else (radii / sizes)[rows]
-        owners, *found = _unit_poses(clouds[rows], targets[rows], ratios, reflect, translate)
-        parts.append((owners + rows.start, *found))
-    owners, rotations, shifts, ratios, costs = map(torch.cat, zip(*parts, strict=True))
-    scales = ratios * (sizes / radii)[owners] if scale else torch.ones_like(ratios)
-    translations = goals[owners] + sizes[owners] * shifts - scales * centers[owners] @ rotations.mT
-    return Candidates(owners, rotations, translations[:, 0], scales.flatten(), costs)
+        parts.append(_unit_poses(clouds[rows], targets[rows], ratios, reflect, translate))
+    rotations, shifts, ratios = map(torch.cat, zip(*parts, strict=True))
+    scales = ratios * sizes / radii if scale else torch.ones_like(ratios)
+    translations = goals + sizes * shifts - scales * centers @ rotations.mT
+    return Poses(rotations, translations[:, 0], scales.flatten())
 
 
 def _unit_poses(
     clouds: Tensor, targets: Tensor, ratios: Tensor | None, reflect: bool, translate: bool
 ) -> tuple[Tensor, ...]:
-    """Return the fields of `Candidates` for clouds of unit radius. `ratios` fix their scales."""
+    """Return rotations, shifts and scales for clouds of unit radius. `ratios` fix the scales."""
     turns, moves, scales = candidate_poses(clouds, targets, reflect, translate)
     spacings = [max(map(sample_spacing, pair)) for pair in zip(clouds, targets, strict=True)]
     sigmas = (_BANDWIDTH * clouds.new_tensor(spacings)).clamp(min=_LEAST_BANDWIDTH).view(-1, 1, 1)
@@ -187,10 +174,18 @@ def _unit_poses(
     targets = targets / sigmas
     costs = torch.stack([squared_hellinger(x, targets, 1.0) for x in starts.unbind(1)], 1)
     costs[is_repeat(turns)] = torch.inf
-    owners, _ = rivals = (costs <= _RIVALRY * costs.amin(1, keepdim=True)).nonzero(as_tuple=True)
-    turn, shift, growth, costs = _refine(starts[rivals], targets[owners], ratios is None, translate)
-    shifts = growth * moves[rivals] @ turn.mT + sigmas[owners] * shift
-    return owners, turn @ turns[rivals], shifts, growth * scales[rivals], costs
+    rivals = costs <= _RIVALRY * costs.amin(1, keepdim=True)
+    *refined, values = _refine(
+        starts[rivals], targets[rivals.nonzero()[:, 0]], ratios is None, translate
+    )
+    costs = torch.full_like(costs, torch.inf).masked_scatter(rivals, values)
+    best = torch.arange(len(costs)), costs.argmin(1)
+    turn, shift, growth = (x[rivals.flatten().cumsum(0).view_as(rivals)[best] - 1] for x in refined)
+    return (
+        turn @ turns[best],
+        growth * moves[best] @ turn.mT + sigmas * shift,
+        growth * scales[best],
+    )
 
 
 def _normalize(clouds: Tensor, name: str, translate: bool) -> tuple[Tensor, Tensor, Tensor]:

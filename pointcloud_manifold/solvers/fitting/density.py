@@ -108,8 +108,8 @@ def fit_coarse_to_fine(
     start: Tensor,
     bandwidth: Any,
     tolerance: float = TOLERANCE,
-) -> Minimum:
-    """Fit the parameters ``(B, dim)`` to `targets`, with ever narrower kernels.
+) -> Tensor:
+    """Return the parameters ``(B, dim)`` that fit `targets`, by ever narrower kernels.
 
     A narrow kernel sees only nearby points, so each fit begins with one that is wide enough to
     join its cloud at `start` with its target. It ends at `bandwidth`. The two functions return what
@@ -130,6 +130,5 @@ def fit_coarse_to_fine(
         fit = DensityFit(
             lambda _, x: model(x), lambda _, x, k=kernel: matrix(x, k), targets[rows], kernel
         )
-        found = fit.solve(points[rows], _ROUGH_TOLERANCE if level else tolerance)
-        points[rows] = found.points
-    return found
+        points[rows] = fit.solve(points[rows], _ROUGH_TOLERANCE if level else tolerance).points
+    return points

@@ -9,7 +9,6 @@ from pointcloud_manifold.fisher.form import FisherForm
 from pointcloud_manifold.fisher.warp import SmoothWarp
 from pointcloud_manifold.fisher.warp_metric import rough_matrix
 from pointcloud_manifold.solvers.fitting.density import fit_coarse_to_fine
-from pointcloud_manifold.solvers.lbfgs import Minimum
 
 #: The default weight of a warp's roughness in the cost of a fit.
 STIFFNESS = 3e-3
@@ -28,8 +27,8 @@ class Registration:
     stiffness: float = STIFFNESS
     _matrices: dict[float, Tensor] = field(default_factory=dict)
 
-    def fit(self, targets: Tensor, start: Tensor, bandwidth: float) -> Minimum:
-        """Fit codes ``(B, dim)`` to `targets` ``(B, m, D)``, from the codes `start`."""
+    def fit(self, targets: Tensor, start: Tensor, bandwidth: float) -> Tensor:
+        """Return the codes ``(B, dim)`` that fit `targets` ``(B, m, D)``, from `start`."""
         return fit_coarse_to_fine(self._model, self._matrix, targets, start, bandwidth, _TOLERANCE)
 
     def _model(self, codes: Tensor) -> tuple[Tensor, Tensor]:
