@@ -170,9 +170,9 @@ def _features(points: Tensor, controls: Tensor, spacing: Tensor) -> Tensor:
 def _slopes(controls: Tensor, spacing: Tensor) -> Tensor:
     """Return the gradients ``(c, D, 1 + D + c)`` of the features at the control points."""
     count, dim = controls.shape
-    rates = sum(2 * values / width for width, values in _kernels(controls, controls, spacing))
+    narrow, wide = (2 * values / width for width, values in _kernels(controls, controls, spacing))
     affine = torch.eye(1 + dim)[1:].to(controls).expand(count, -1, -1)
-    return torch.cat([affine, (controls.T - controls[..., None]) * rates[:, None]], 2)
+    return torch.cat([affine, (controls.T - controls[..., None]) * (narrow + wide)[:, None]], 2)
 
 
 def _combine(basis: Tensor, codes: Tensor) -> Tensor:

@@ -94,7 +94,8 @@ class DeformationSpace(LatentSpace):
     ) -> None:
         bandwidth = warp.bandwidth if bandwidth is None else check_positive(bandwidth, "bandwidth")
         self._registration = Registration(warp, check_positive(stiffness, "stiffness"))
-        clouds = PointCloudStatisticalManifold(*warp.template.shape, bandwidth)
+        n_points, dim = warp.template.shape
+        clouds = PointCloudStatisticalManifold(n_points, dim, bandwidth)
         super().__init__(warp, warp.dim, clouds, equip)
 
     @staticmethod

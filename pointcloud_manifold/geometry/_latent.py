@@ -144,7 +144,8 @@ class LatentSpace(OpenSpace):
 
     def _fit(self, targets: Tensor, start: Tensor) -> Tensor:
         def matrix(codes: Tensor, bandwidth: Any) -> Tensor:
-            form = FisherForm(*self._decoder.shape, bandwidth, rtol=_PRECONDITIONER_RTOL)
+            n_points, dim = self._decoder.shape
+            form = FisherForm(n_points, dim, bandwidth, rtol=_PRECONDITIONER_RTOL)
             return Pullback(self._decoder, form.fixed()).matrix(codes)
 
         def model(codes: Tensor) -> tuple[Tensor, float]:

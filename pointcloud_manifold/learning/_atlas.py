@@ -22,7 +22,6 @@ from pointcloud_manifold._validation import (
     check_flag,
     check_positive,
 )
-from pointcloud_manifold.fisher.form import FisherForm
 from pointcloud_manifold.fisher.warp import MAX_FUNCTIONS, SmoothWarp
 from pointcloud_manifold.learning._parameters import (
     keep_arguments,
@@ -30,7 +29,7 @@ from pointcloud_manifold.learning._parameters import (
     parameters_from_json,
 )
 from pointcloud_manifold.learning.shapes import groupwise
-from pointcloud_manifold.learning.shapes.components import check_n_components, principal_components
+from pointcloud_manifold.learning.shapes.components import check_n_components, warp_components
 from pointcloud_manifold.learning.shapes.specimens import (
     Specimen,
     as_specimens,
@@ -39,7 +38,7 @@ from pointcloud_manifold.learning.shapes.specimens import (
 )
 from pointcloud_manifold.learning.tensor_file import read_file, with_prefix, write_file
 from pointcloud_manifold.solvers.fitting.density import center_and_radius
-from pointcloud_manifold.solvers.fitting.motions import free_parameters, velocity_fields
+from pointcloud_manifold.solvers.fitting.motions import free_parameters
 from pointcloud_manifold.solvers.fitting.registration import STIFFNESS, Registration
 
 if TYPE_CHECKING:
@@ -123,6 +122,9 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     >>> bool(atlas.explained_variance_ratio_[0] > 0.95), atlas.transform(outlines).shape
     (True, (6, 2))
     """
+
+    _warp: SmoothWarp
+    _options: dict[str, Any]
 
     def __init__(
         self,
@@ -209,9 +211,7 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         """The warps of the template. Reading this imports geomstats."""
         from pointcloud_manifold.geometry import DeformationSpace
 
-        return DeformationSpace._from_warp(
-            self._warp, self._warp.bandwidth * self._options["size"], self._options["stiffness"]
-        )
+        return DeformationSpace._from_warp(self._warp, self._bandwidth, self._options["stiffness"])
 
     def save(self, path: PathLike) -> None:
         """Write the fitted atlas to one safetensors file, which holds no code."""
@@ -226,12 +226,17 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         """Read an atlas that :meth:`save` wrote."""
         with read_file(path, _KIND) as (header, tensors):
             atlas = cls(**parameters_from_json(header["parameters"], {}))
-            vars(atlas).update({name: tensors[name].numpy() for name in _ARRAYS})
+            atlas.__dict__.update({name: tensors[name].numpy() for name in _ARRAYS})
             atlas._warp, atlas._options = (
                 SmoothWarp(**with_prefix("warp/", tensors)),
                 header["options"],
             )
         return atlas
+
+    @property
+    def _bandwidth(self) -> float:
+        """That of the fits, at the mean's size."""
+        return self._warp.bandwidth * self._options["size"]
 
     @property
     def _n_features_out(self) -> int:
@@ -246,7 +251,7 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         n_points = default_n_points(specimens) if self.n_points is None else self.n_points
         # The fitted atlas keeps its own options, so that a later `set_params` cannot spoil it.
         fitted = type(self)(progress_bar=self.progress_bar)
-        fitted._options = options = {
+        options: dict[str, Any] = {
             **{
                 name: check_flag(getattr(self, name), name)
                 for name in ("align", "scale", "reflect")
@@ -255,6 +260,7 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             "stiffness": check_positive(self.stiffness, "stiffness"),
             "seed": int(as_generator(self.random_state).integers(2**62)),
         }
+        fitted._options = options
         n_for_template = groupwise.TEMPLATE_ROUNDS * min(
             len(specimens), groupwise.TEMPLATE_SPECIMENS
         )
@@ -269,14 +275,20 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         # With size left out, the shapes are shown at their average size.
         options["size"] = float(fits.poses.scales.reciprocal().mean())
         codes = fitted._codes(fits)
-        fitted._set_components(codes, self.n_components)
+        posing = free_parameters(samples.shape[2], rotate=options["align"], scale=options["scale"])
+        found = warp_components(warp, codes, fitted._bandwidth, posing, self.n_components)
+        fitted.components_, fitted._duals, variances, ratios = (x.numpy() for x in found)
+        fitted.explained_variance_, fitted.explained_variance_ratio_ = variances, ratios
+        fitted.mean_code_ = codes.mean(0).numpy()
         fitted.fit_errors_, fitted.sizes_ = fits.errors.numpy(), radii.numpy()
         fitted._vertices = template.points
         fitted._triangles = (
             np.empty((0, 3), np.int64) if template.triangles is None else template.triangles
         )
-        vars(self).pop("space_", None)
-        vars(self).update({name: getattr(fitted, name) for name in (*_ARRAYS, "_warp", "_options")})
+        self.__dict__.pop("space_", None)
+        self.__dict__.update(
+            {name: getattr(fitted, name) for name in (*_ARRAYS, "_warp", "_options")}
+        )
         return codes
 
     def _bar(self, total: int) -> tqdm:
@@ -320,35 +332,6 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         center = self._warp.center
         matrices = sizes[:, None, None] * torch.eye(len(center)).to(center)
         return self._warp.then_affine(fits.codes, matrices, center - matrices @ center)
-
-    def _set_components(self, codes: Tensor, n_components: int | None) -> None:
-        """Take the components of what is left of the `codes` once pose is projected out."""
-        warp, mean = self._warp, codes.mean(0, keepdim=True)
-        cloud, (n_points, dim) = warp(mean), warp.template.shape
-        form = FisherForm(n_points, dim, warp.bandwidth * self._options["size"]).fixed()
-
-        def apply(vectors: Tensor) -> Tensor:
-            images = form.apply(cloud, warp.displacements(vectors)[None])[0]
-            return (warp.basis.T @ images).flatten(1)
-
-        # Warps may turn and shift a shape a little. Those motions are no part of its variation.
-        free = free_parameters(dim, rotate=self._options["align"], scale=self._options["scale"])
-        # An affine motion is known from the velocities of the origin and of the unit vectors.
-        corners = torch.eye(1 + dim)[:, 1:].to(cloud)
-        fields = velocity_fields((corners - warp.center) / warp.radius)[free] * warp.radius
-        matrices = (corners[1:] + fields[:, 1:] - fields[:, :1]).mT
-        motions = warp.then_affine(mean.expand(len(fields), -1), matrices, fields[:, 0]) - mean
-        images = apply(motions)
-        # A symmetric shape has turns that cost nothing, and those are left alone.
-        shares = torch.linalg.pinv(motions @ images.T, rtol=1e-3, hermitian=True) @ images
-        vectors = codes - mean
-        found = principal_components(vectors - vectors @ shares.T @ motions, apply, n_components)
-        self.mean_code_, self.components_ = mean[0].numpy(), found.vectors.numpy()
-        self._duals = found.duals.numpy()
-        self.explained_variance_, self.explained_variance_ratio_ = (
-            found.variances.numpy(),
-            found.ratios.numpy(),
-        )
 
     def _scores(self, codes: Tensor) -> np.ndarray:
         return (codes.numpy() - self.mean_code_) @ self._duals.T

@@ -86,9 +86,9 @@ def mesh(
     scale = ScalarMappable(norm, cmap)
     colors = np.tile(to_rgba(color), (len(triangles), 1))
     if values is not None:
-        scale.set_array(as_like(values, "values", (len(vertices),)))
-        scale.autoscale_None()
-        colors = scale.to_rgba(scale.get_array()[triangles].mean(1))
+        values = as_like(values, "values", (len(vertices),))
+        scale.norm.autoscale_None(values)
+        colors = scale.to_rgba(values[triangles].mean(1))
     seen = _in_space(vertices @ camera.basis.T)[triangles]
     normals = _unit(np.cross(seen[:, 1] - seen[:, 0], seen[:, 2] - seen[:, 0]))
     # Both sides are lit, since open surfaces show both and files disagree on which is outside.

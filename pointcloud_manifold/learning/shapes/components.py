@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._validation import check_count
+from pointcloud_manifold.fisher.form import FisherForm
+from pointcloud_manifold.fisher.warp import SmoothWarp
+from pointcloud_manifold.solvers.fitting.motions import velocity_fields
 
 #: A variance below this share of the first, or below the second number, is rounding error.
 _NEGLIGIBLE, _NOTHING = 1e-7, 1e-20
+#: A motion that costs less than this share of the dearest, as a sphere's spin does, is left alone.
+_FREE = 1e-3
 
 
 class Components(NamedTuple):
@@ -49,6 +54,31 @@ def principal_components(
     mixes *= scores.gather(1, scores.abs().argmax(1, keepdim=True)).sign()
     variances = values[:count] / (len(vectors) - 1)
     return Components(mixes @ spanning, mixes @ images, variances, values[:count] / gram.trace())
+
+
+def warp_components(
+    warp: SmoothWarp, codes: Tensor, bandwidth: float, posing: Tensor, n_components: int | None
+) -> Components:
+    """Return the components of `codes` under the Fisher metric at their mean, without their poses.
+
+    Warps may turn and shift a shape a little, which is no part of its variation. `posing` marks the
+    motions to project out, among those of `velocity_fields`.
+    """
+    mean, (n_points, dim) = codes.mean(0, keepdim=True), warp.template.shape
+    cloud, form = warp(mean), FisherForm(n_points, dim, bandwidth).fixed()
+
+    def apply(vectors: Tensor) -> Tensor:
+        images = form.apply(cloud, warp.displacements(vectors)[None])[0]
+        return (warp.basis.T @ images).flatten(1)
+
+    # An affine motion is known from the velocities of the origin and of the unit vectors.
+    corners = torch.eye(1 + dim)[:, 1:].to(cloud)
+    fields = velocity_fields((corners - warp.center) / warp.radius)[posing] * warp.radius
+    matrices = (corners[1:] + fields[:, 1:] - fields[:, :1]).mT
+    motions = warp.then_affine(mean.expand(len(fields), -1), matrices, fields[:, 0]) - mean
+    images, vectors = apply(motions), codes - mean
+    shares = torch.linalg.pinv(motions @ images.T, rtol=_FREE, hermitian=True) @ images
+    return principal_components(vectors - vectors @ shares.T @ motions, apply, n_components)
 
 
 def check_n_components(n_components: int | None, n_shapes: int) -> None:

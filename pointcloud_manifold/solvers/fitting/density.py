@@ -122,13 +122,15 @@ def fit_coarse_to_fine(
     (center, radius), (goal, size) = center_and_radius(clouds), center_and_radius(targets)
     gap = (center - goal).norm(dim=2, keepdim=True) + (radius - size).abs()
     widest = torch.maximum(_COARSEST * size, gap / 2).flatten()
-    sigma = FisherForm(*clouds.shape[1:], bandwidth).sigma
+    sigma = FisherForm(clouds.shape[1], clouds.shape[2], bandwidth).sigma
     levels = ((widest / sigma).clamp(min=1).log() / math.log(_RATIO)).round()
+
+    def at_bandwidth(kernel: Any, goals: Tensor) -> DensityFit:
+        return DensityFit(lambda _, x: model(x), lambda _, x: matrix(x, kernel), goals, kernel)
+
     points, power = start.clone(), 2 if np.ndim(bandwidth) else 1  # A matrix is a covariance.
     for level in range(int(levels.max()), -1, -1):
         rows, kernel = levels >= level, bandwidth * _RATIO ** (power * level)
-        fit = DensityFit(
-            lambda _, x: model(x), lambda _, x, k=kernel: matrix(x, k), targets[rows], kernel
-        )
+        fit = at_bandwidth(kernel, targets[rows])
         points[rows] = fit.solve(points[rows], _ROUGH_TOLERANCE if level else tolerance).points
     return points

@@ -50,7 +50,8 @@ class Registration:
     def _matrix(self, codes: Tensor, bandwidth: float) -> Tensor:
         """Return one rough matrix for all fits, from the Fisher metric at the template."""
         if bandwidth not in self._matrices:
-            form = FisherForm(*self.warp.template.shape, bandwidth)
+            n_points, dim = self.warp.template.shape
+            form = FisherForm(n_points, dim, bandwidth)
             matrix = rough_matrix(self.warp, torch.zeros_like(codes[0]), form, self.stiffness)
             self._matrices[bandwidth] = matrix[None]
         return self._matrices[bandwidth]
