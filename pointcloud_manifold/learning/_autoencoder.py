@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from pointcloud_manifold._validation import PathLike, RandomState
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.learning._estimator import CodeEstimator
-from pointcloud_manifold.learning._networks import DEFAULT_WIDTHS, NetworkSpec, initialize_weights
+from pointcloud_manifold.learning._networks import DEFAULT_WIDTHS, NetworkSpec
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._presets import preset_parameters
 from pointcloud_manifold.learning._reconstruction import Reconstruction
-from pointcloud_manifold.learning._units import Units
 from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation, mean_bandwidth
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.run import start_run
@@ -248,18 +247,13 @@ class PointCloudAutoencoder(CodeEstimator):
         check_augmentation(self.augmentation, clouds)
         spec = NetworkSpec.of(parameters, *data.shape[1:])
         with start_run(self, config, data, validation_clouds) as run:
-            units, bandwidth = Units.of(run.clouds), mean_bandwidth(run.clouds, self.k)
-            data = units.remove(run.clouds, config.dtype)
-            held = None if run.held is None else units.remove(run.held, config.dtype)
-            networks = spec.build(parameters, config.dtype, run.generator)
-            for part, network in zip(("encoder", "decoder"), networks, strict=True):
-                if part not in spec.own:
-                    initialize_weights(network, data, run.generator)
-            n_points = spec.try_networks(*networks, data, run.seed)
+            in_own_units = run.clouds
+            units, bandwidth = run.standardize(), mean_bandwidth(in_own_units, self.k)
+            networks, n_points = spec.start(parameters, run)
             objective = Reconstruction(
                 networks, parameters, float(units.scale), bandwidth, run.fabric.world_size
             )
-            curves = run.train(objective, data, held)
+            curves = run.train(objective)
         return self._set_fitted(spec, networks, units, bandwidth, n_points, curves)
 
     def transform(self, clouds: Tensor | ArrayLike) -> np.ndarray:

@@ -26,7 +26,7 @@ from pointcloud_manifold.learning._contrast import Contrast
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._networks import EmbeddingSpec
 from pointcloud_manifold.learning._parameters import keep_arguments
-from pointcloud_manifold.learning._units import Units, check_output
+from pointcloud_manifold.learning._units import check_output
 from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation, mean_bandwidth
 from pointcloud_manifold.learning.labels import as_classes
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
@@ -211,12 +211,10 @@ class WassersteinEmbedding(CodeEstimator):
         inputs = {"y": classes, "validation_labels": held_classes, "up_axis": up_axis}
         with start_run(self, config, data, validation_clouds, **inputs) as run:
             _check_batches(config.batch_size, run.clouds, run.held)
-            units, radius = Units.of(run.clouds), _mean_radius(run.clouds)
-            bandwidth = mean_bandwidth(run.clouds, k) if weight else None
-            data = units.remove(run.clouds, config.dtype)
-            held = None if run.held is None else units.remove(run.held, config.dtype)
-            networks = spec.build(parameters, config.dtype, run.generator)
-            n_points = spec.try_networks(*networks, data, run.seed)
+            in_own_units = run.clouds
+            units, radius = run.standardize(), _mean_radius(in_own_units)
+            bandwidth = mean_bandwidth(in_own_units, k) if weight else None
+            networks, n_points = spec.start(parameters, run)
             labels = None
             if classes is not None:
                 held_classes = classes[run.held_rows] if held_classes is None else held_classes
@@ -224,7 +222,7 @@ class WassersteinEmbedding(CodeEstimator):
             views = self.augmentation or _default_views(radius, spec.ambient_dim, up_axis)
             objective = Contrast(networks, loss, weight, views, float(units.scale), radius, labels)
             objective.synchronize(run.fabric.world_size > 1)
-            curves = run.train(objective, data, held)
+            curves = run.train(objective)
             objective.synchronize(False)
         directions = slicing_directions(loss.n_projections, loss.ground_dim, run.seed)
         self._set_fitted(spec, networks, units, bandwidth, n_points, curves)

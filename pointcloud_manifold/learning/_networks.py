@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_choice, check_count
 from pointcloud_manifold.learning.training.objective import seeded_torch
+from pointcloud_manifold.learning.training.run import Run
 from pointcloud_manifold.nn import (
     ARCHITECTURES,
     FoldingNetDecoder,
@@ -94,19 +95,24 @@ class NetworkSpec(NamedTuple):
         return networks["encoder"], networks["decoder"]
 
     @torch.no_grad()
-    def try_networks(
-        self, encoder: nn.Module, decoder: nn.Module, clouds: Tensor, seed: int
-    ) -> int:
-        """Check the shapes that a user's networks give, and return a decoded cloud's size."""
+    def start(
+        self, modules: Mapping[str, Any], run: Run
+    ) -> tuple[tuple[nn.Module, nn.Module], int]:
+        """Return the initial networks for a standardized `run`, and the size of a decoded cloud."""
+        encoder, decoder = self.build(modules, run.config.dtype, run.generator)
+        for part, network in (("encoder", encoder), ("decoder", decoder)):
+            if part not in self.own:
+                _initialize_weights(network, run.clouds, run.generator)
         size = self.n_points
-        # A batch of one is tried too: a stray squeeze() would otherwise fail only after training.
-        for batch in (clouds[:2], clouds[:1]) if self.own else ():
-            with seeded_torch(seed, clouds.device):  # Lazy layers draw their weights here.
+        # A user's networks are tried out, also on a batch of one: a stray squeeze() would otherwise
+        # fail only after training.
+        for batch in (run.clouds[:2], run.clouds[:1]) if self.own else ():
+            with seeded_torch(run.seed, batch.device):  # Lazy layers draw their weights here.
                 codes = _try(encoder, "encoder", batch.clone(), (len(batch), self.latent_dim))
                 if self.n_points:
                     shape = (len(batch), "n_points", self.ambient_dim)
                     size = _try(decoder, "decoder", codes, shape).shape[1]
-        return size
+        return (encoder, decoder), size
 
 
 class EmbeddingSpec(NetworkSpec):
@@ -143,8 +149,7 @@ def _try(network: nn.Module, name: str, inputs: Tensor, expected: tuple[Any, ...
     return output
 
 
-@torch.no_grad()
-def initialize_weights(network: nn.Module, clouds: Tensor, generator: torch.Generator) -> None:
+def _initialize_weights(network: nn.Module, clouds: Tensor, generator: torch.Generator) -> None:
     """Adapt the weights of a newly built network of ours to the standardized `clouds`.
 
     A fully connected decoder starts as one evenly covered ellipsoid with the data's variances,

@@ -141,7 +141,7 @@ class PartSegmenter(BaseEstimator):
         with start_run(self, config, data, None, parts=targets, encoder_weights=weights) as run:
             sizes = encoder.point_features(data[:1]).shape[2], len(classes)
             head = SegmentationHead(*sizes, widths=self.widths, generator=run.generator)
-            curves = run.train(_Segmentation(encoder, head, targets), data, None)
+            curves = run.train(_Segmentation(encoder, head, targets))
         return self._set_fitted(encoder, head, classes, names, allowed, curves["loss"])
 
     def predict(self, clouds: Tensor | ArrayLike, categories: Any = None) -> np.ndarray:

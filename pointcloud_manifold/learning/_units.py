@@ -49,7 +49,7 @@ class Units(nn.Module):
                 f"the clouds lie about {float(between / within) ** 0.5:.3g} times their own radius "
                 "apart, so the codes will describe their places rather than their shapes: "
                 "subtract each cloud's mean first",
-                stacklevel=3,
+                stacklevel=4,
             )
         return cls(centroids.mean(dim=0).to(clouds.dtype), (within + between).sqrt().to(clouds))
 

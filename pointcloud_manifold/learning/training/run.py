@@ -20,6 +20,7 @@ from torch import Tensor, distributed
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from pointcloud_manifold._validation import as_generator
+from pointcloud_manifold.learning._units import Units
 from pointcloud_manifold.learning.clouds import as_data_set, check_no_data_points, check_one_unit
 from pointcloud_manifold.learning.training._checkpoint import (
     Checkpoint,
@@ -111,10 +112,15 @@ class Run:
         self.held = clouds[self.held_rows] if n_held else held
         self._batch_size = min(config.batch_size, len(self.clouds))
 
-    def train(
-        self, objective: Objective, clouds: Tensor, held: Tensor | None
-    ) -> dict[str, np.ndarray]:
-        """Train `objective` on the run's clouds, as the estimator has standardized them.
+    def standardize(self) -> Units:
+        """Give `clouds` and `held` the networks' units and precision, and return those units."""
+        units, dtype = Units.of(self.clouds), self.config.dtype
+        self.clouds = units.remove(self.clouds, dtype)
+        self.held = None if self.held is None else units.remove(self.held, dtype)
+        return units
+
+    def train(self, objective: Objective) -> dict[str, np.ndarray]:
+        """Train `objective` on the run's clouds.
 
         It ends on the CPU and in evaluation mode, the same on all ranks. Returns the recorded
         curves, with "validation" and "validation_steps" if there are `held` clouds.
@@ -128,7 +134,7 @@ class Run:
         self._curves: Curves = checkpoint.restore(objective, self._adam) if checkpoint else {}
         self._n_done = checkpoint.step if checkpoint else 0
         try:
-            self._take_steps(clouds, held)
+            self._take_steps(self.clouds, self.held)
         except FloatingPointError as error:
             advice = f"try a learning_rate below {config.learning_rate:g}"
             if config.precision == "16-mixed":
