@@ -132,7 +132,7 @@ def _find_mean(metric: Metric, points: Tensor, weights: Tensor, solver: SecantSo
     masks, variants = zip(*metric.suited_to(*pairs.unbind(1)), strict=True)
     variant = variants[int(torch.stack(masks).sum(1).argmax())]
     star = _Star(variant, weights, solver.rtol or variant.rtol, solver.max_iterations)
-    paths = first_paths(variant, pairs)[0]
+    paths = first_paths(variant, pairs)
     if isinstance(metric, PullbackMetric):
         return _refine_grid(star, star.relax(paths, 10 * star.rtol, first=True), solver)
     return _cancel_logs(metric, star, star.relax(paths, star.rtol / 10, first=True), solver)
@@ -166,9 +166,9 @@ def _cancel_logs(metric: Metric, star: _Star, paths: Tensor, solver: SecantSolve
 
 def _refine_grid(star: _Star, paths: Tensor, solver: SecantSolver) -> Tensor:
     """Return the centre of the star, once a finer time grid leaves it where it is."""
-    metric, weights, rtol, settled = star.metric, star.weights, star.rtol, False
+    metric, weights, rtol = star.metric, star.weights, star.rtol
     if paths.shape[2] in graph.LAYOUTS:  # The routes from the first guess may not suit the mean.
-        paths = star.relax(first_paths(metric, paths[:, :: paths.shape[1] - 1])[0], 10 * rtol)
+        paths = star.relax(first_paths(metric, paths[:, :: paths.shape[1] - 1]), 10 * rtol)
     most = segment_limit(solver, paths[:, 0].numel())
     while (n_segments := max(SECOND_SEGMENTS, 2 * paths.shape[1] - 2)) <= most:
         coarse, parts = paths, measure(metric, paths, SUBDIVISIONS)
@@ -177,9 +177,4 @@ def _refine_grid(star: _Star, paths: Tensor, solver: SecantSolver) -> Tensor:
         move = metric.gram(paths[:1, 0], (paths[0, 0] - coarse[0, 0])[None, None])
         if move <= allowed**2 * (weights @ parts.sum(1).square()):
             return paths[0, 0]
-        errors = parts.unflatten(1, (-1, SUBDIVISIONS)).sum(2) - measure(metric, coarse, 1)
-        if not settled and weights @ errors.abs().sum(1) <= rtol * (weights @ parts.sum(1)):
-            # The coarser grid was fine enough, so the centre is only slow to converge. Finish that
-            # where it is cheap, or the centre would move on with every finer grid.
-            paths, settled = star.relax(coarse, (_MAX_MOVE * rtol) ** 2 / 10), True
     raise _failure("it was still moving at max_segments", paths[0, 0])

@@ -7,6 +7,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import pointcloud_manifold as pcm
+from pointcloud_manifold.solvers.boundary_value.secant import segment_limit
 from tests.surfaces import Sphere, latent_space
 
 Manifold = pcm.PointCloudStatisticalManifold
@@ -169,6 +170,15 @@ def test_at_a_huge_bandwidth_only_the_centroid_counts(sigma):
 def test_units_beyond_the_limits_are_refused(name, unit):
     with pytest.raises(ValueError, match="bandwidth must be between"):
         CALLS[name](Manifold(3, 2, unit).metric, *unit * normal(3, 3, 2))
+
+
+def test_the_paths_of_large_clouds_get_fewer_segments():
+    # To show this through `dist` would take the gigabytes that the limit is there to save.
+    solver = pcm.solvers.SecantSolver()
+    small, large, huge = (segment_limit(solver, 3 * n) for n in (500, 10_000, 1_000_000))
+    assert small == solver.max_segments
+    assert 2**23 < large * 3 * 10_000 <= 2**24
+    assert huge == 128
 
 
 def test_a_matrix_solved_in_parts_keeps_its_order():

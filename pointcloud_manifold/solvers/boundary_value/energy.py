@@ -28,6 +28,8 @@ _MANY_DIMENSIONS = 128
 _BEND = 0.03
 #: It then descends for at most this many evaluations.
 _TEST_BUDGET = 6
+#: A path has no symmetry if it swerves by this share of its chord in every direction.
+_SWERVE = 3e-3
 
 
 @dataclass(frozen=True)
@@ -96,18 +98,19 @@ class PathEnergy:
         Descent keeps any symmetry that a path starts with, and so can end on a saddle, such as the
         way over the top of a round hill. With `test_saddles`, each result is bent in a fixed
         direction without symmetry, and descends for a few steps. If that takes it below where it
-        was, it descends to the end. Otherwise the result stays exactly as it was.
+        was, it descends to the end. Otherwise the result stays exactly as it was. A path that is
+        seen to have no symmetry needs no test.
         """
         found = self._descend(self.paths, limits)
-        if not test_saddles:
+        if not test_saddles or not (suspect := self._may_be_symmetric(found.points)).any():
             return found
         # The test ends early once the path has sprung back: when far less is left to gain than one
         # unstable coordinate would hold of the bend.
         least = _BEND / min(10 * self.paths.shape[2], 1000)
-        test = Limits(tolerance=least / 2, stall=0.0, patience=math.inf, budget=_TEST_BUDGET)
+        test = Limits(least / 2, 0.0, math.inf, torch.where(suspect, _TEST_BUDGET, 1))
         trial = self._descend(found.points + self._bend(found.values), test)
-        found.evaluations += trial.evaluations
-        lower = found.converged & (trial.values < (1 - _BEND / 1000) * found.values)
+        found.evaluations += trial.evaluations * suspect
+        lower = suspect & found.converged & (trial.values < (1 - _BEND / 1000) * found.values)
         if not lower.any():
             return found
         # The other paths get a budget of one evaluation, which leaves them as they are.
@@ -141,6 +144,18 @@ class PathEnergy:
     def _descend(self, paths: Tensor, limits: Limits) -> Minimum:
         found = minimize(self, self._flatten(paths), limits, self._solver(self.springs))
         return dataclasses.replace(found, points=self._unflatten(found.points))
+
+    def _may_be_symmetric(self, paths: Tensor) -> Tensor:
+        """Mark the paths that a reflection or rotation might map onto themselves.
+
+        Average such a path with its reverse. The result lies, with the chord, in a subspace. A few
+        nodes can only rule that out in a few dimensions.
+        """
+        if paths.shape[2] > paths.shape[1] // 2:
+            return torch.ones_like(paths[:, 0, 0], dtype=torch.bool)
+        folded, chords = (paths + paths.flip(1)) / 2, paths[:, -1:] - paths[:, :1]
+        swerves = torch.linalg.svdvals(torch.cat([chords, folded - folded[:, :1]], 1).cpu())
+        return from_host(swerves[:, -1] < _SWERVE * swerves[:, 0], paths.device)
 
     def _bend(self, energies: Tensor) -> Tensor:
         """Return an arch for each path, which puts the same energy into each coordinate."""
@@ -187,6 +202,10 @@ class StarEnergy(PathEnergy):
             return self._flatten(springs.moves(stretches, pull, shift))
 
         return solve
+
+    def _may_be_symmetric(self, paths: Tensor) -> Tensor:
+        """Mark the star in any case, since a symmetry may exchange its paths."""
+        return paths.new_ones(1, dtype=torch.bool)
 
     def _bend(self, energies: Tensor) -> Tensor:
         """Return half an arch for each path, with its top at the centre."""

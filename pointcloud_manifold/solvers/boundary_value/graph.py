@@ -23,15 +23,14 @@ LAYOUTS = {2: (8, 2, 6), 3: (4, 1, 3)}
 _MAX_ERROR = 0.25
 
 
-def shortest_paths(metric: PullbackMetric, pairs: Tensor, n_segments: int) -> tuple[Tensor, bool]:
-    """Return the grid's paths between `pairs` ``(B, 2, dim)``, and whether any is straight."""
-    paths, expected, straight = _search(metric, pairs, n_segments, zoom=1)
+def shortest_paths(metric: PullbackMetric, pairs: Tensor, n_segments: int) -> Tensor:
+    """Return the grid's paths between `pairs` ``(B, 2, dim)``."""
+    paths, expected = _search(metric, pairs, n_segments, zoom=1)
     if pairs.shape[2] == 2:
         error = (measure(metric, paths, 2).sum(1) - expected).abs()
         if len(rows := (~(error <= _MAX_ERROR * expected)).nonzero()[:, 0]):
-            paths[rows], _, also_straight = _search(metric, pairs[rows], n_segments, zoom=2)
-            straight |= also_straight
-    return paths, straight
+            paths[rows] = _search(metric, pairs[rows], n_segments, zoom=2)[0]
+    return paths
 
 
 @functools.cache
@@ -50,8 +49,8 @@ def _grid(dim: int, zoom: int) -> tuple[NDArray, NDArray]:
 
 def _search(
     metric: PullbackMetric, pairs: Tensor, n_segments: int, zoom: int
-) -> tuple[Tensor, Tensor, bool]:
-    """Return the paths, their lengths on the grid, and whether any is straight."""
+) -> tuple[Tensor, Tensor]:
+    """Return the paths, and their lengths on the grid."""
     starts, dim = pairs[:, :1], pairs.shape[2]
     (grid, edges), n_steps = _grid(dim, zoom), zoom * LAYOUTS[dim][0]
 
@@ -67,7 +66,7 @@ def _search(
     found = [_route(nodes, edges, x, n_steps, n_segments) for x in matrices]
     routes, lengths = map(np.array, zip(*found, strict=True))
     paths = torch.cat([starts + upload(routes[:, :-1]) @ frames, pairs[:, 1:]], 1)
-    return paths, upload(lengths), not routes[..., 1:].any((1, 2)).all()
+    return paths, upload(lengths)
 
 
 def _route(

@@ -27,11 +27,11 @@ _SHARP = 0.6
 _MAX_COORDINATES, _ALWAYS_ALLOWED = 2**24, 128
 
 
-def first_paths(metric: Metric, pairs: Tensor) -> tuple[Tensor, bool]:
-    """Return a first guess of the paths between `pairs`, and whether any guess is straight."""
+def first_paths(metric: Metric, pairs: Tensor) -> Tensor:
+    """Return a first guess of the paths between `pairs`."""
     if _has_grid_search(metric, pairs):
         return graph.shortest_paths(metric, pairs, _FIRST_SEGMENTS)
-    return resample(pairs, _FIRST_SEGMENTS), True
+    return resample(pairs, _FIRST_SEGMENTS)
 
 
 def _has_grid_search(metric: Metric, pairs: Tensor) -> TypeGuard[PullbackMetric]:
@@ -130,26 +130,19 @@ class SecantSolver(GeodesicSolver):
         A grid search can miss a narrow valley, so the straight line replaces a guess that ends up
         clearly longer.
         """
-        guesses, any_straight = first_paths(metric, pairs)
-        level = self._relax(metric, guesses, test_saddles=any_straight)
-        if _has_grid_search(metric, pairs) and not (any_straight and len(pairs) == 1):
+        level = self._relax(metric, first_paths(metric, pairs))
+        if _has_grid_search(metric, pairs):
             lines = resample(pairs, _FIRST_SEGMENTS)
             shorter = measure(metric, lines, SUBDIVISIONS).sum(1) < 0.99 * level.length
             if len(rows := shorter.nonzero()[:, 0]):
-                other = self._relax(metric, lines[rows], test_saddles=True)
+                other = self._relax(metric, lines[rows])
                 other.iterations.add_(level.iterations[rows])
                 return _Level(
                     *(x.index_copy(0, rows, y) for x, y in zip(level, other, strict=True))
                 )
         return level
 
-    def _relax(
-        self,
-        metric: Metric,
-        paths: Tensor,
-        coarser: _Level | None = None,
-        test_saddles: bool = False,
-    ) -> _Level:
+    def _relax(self, metric: Metric, paths: Tensor, coarser: _Level | None = None) -> _Level:
         """Minimize on one time grid, from `paths` that refine those of the `coarser` level."""
         spent, rtol = paths.new_zeros(len(paths), dtype=torch.long), self.rtol or metric.rtol
         sharp, stall = spent.bool(), paths.new_full((len(paths),), _FIRST_STALL)
@@ -168,7 +161,7 @@ class SecantSolver(GeodesicSolver):
             patience=torch.where(sharp, 10, round(2 * tail)),
             budget=self.max_iterations - spent,
         )
-        minimum = PathEnergy(metric, paths).minimize(limits, test_saddles)
+        minimum = PathEnergy(metric, paths).minimize(limits, test_saddles=coarser is None)
         nodes, parts = minimum.points, measure(metric, minimum.points, SUBDIVISIONS)
         length = parts.sum(1)
 
