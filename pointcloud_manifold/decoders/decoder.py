@@ -111,15 +111,16 @@ class Decoder:
         # where it is needed.
         exact = fixed and (self.has_convolutions or products_are_rounded())
         evaluating = higher_derivatives or self.calls_other_modules
+        frozen = fixed and torch.is_grad_enabled()
         unused = contextlib.nullcontext()
         with (
             dispatch.no_autocast(),
             FullPrecision() if exact else unused,
-            FrozenParameters() if fixed and self.calls_other_modules else unused,
+            FrozenParameters() if frozen and self.calls_other_modules else unused,
             EvaluationMode(self.statistics) if evaluating else unused,
             KeepActivations() if self.uses_checkpoints else unused,
         ):
-            clouds = call_copy(self.function, rows, frozen=fixed and torch.is_grad_enabled())
+            clouds = call_copy(self.function, rows, frozen)
         self._check_output(rows, clouds)
         return clouds
 

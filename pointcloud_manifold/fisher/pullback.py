@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pointcloud_manifold.decoders.decoder import Decoder
 from pointcloud_manifold.fisher.form import EuclideanForm, FisherForm, check_matrix_size
+from pointcloud_manifold.ops.runtime import dispatch
 from pointcloud_manifold.ops.runtime.chunks import chunk_size
 
 #: A guess at how many numbers the decoder and the metric hold for each decoded point.
@@ -153,7 +154,9 @@ class Pullback:
     def _gram_where_defined(self, clouds: Tensor, vectors: Tensor) -> Tensor:
         """Return Gram matrices that are infinite outside the decoder's domain."""
         # Masks cost less than a wait for a device, but more than a look on the CPU.
-        if clouds.is_cpu and math.isfinite(clouds.detach().sum() + vectors.detach().sum()):
+        if dispatch.may_wait(clouds) and math.isfinite(
+            clouds.detach().sum() + vectors.detach().sum()
+        ):
             return self.form.gram(clouds, vectors) * self.scale
         finite = (_finite(clouds) & _finite(vectors))[:, None, None]
         gram = self.form.gram(clouds.where(finite, 0), vectors.where(finite[..., None], 0))

@@ -6,6 +6,7 @@ from scipy.integrate import quad
 from scipy.optimize import brentq
 
 import pointcloud_manifold as pcm
+from pointcloud_manifold.ops.runtime import dispatch
 from pointcloud_manifold.solvers import SecantSolver, SplineAdamSolver, Status
 from tests.surfaces import FoldedPlane, Sphere, WarpedSpace, latent_space
 
@@ -115,6 +116,14 @@ def test_the_way_over_the_top_of_a_round_hill_is_left(dim, height, n_round):
     assert float(metric.dist(*feet)) == pytest.approx(way_round(height)[0], rel=3e-3)
 
 
+@pytest.mark.parametrize("dim", [2, 3, 4])
+def test_paths_beside_the_top_of_a_low_hill_leave_it_too(dim):
+    metric, feet = round_hill(dim, 0.7)
+    offsets = np.array([0, 1e-3, 1e-2, 3e-2, 0.1])
+    moved = feet[:, None] + np.outer(offsets, np.eye(dim)[1])
+    assert (np.asarray(metric.dist(*moved)) < 1.001 * way_round(0.7)[0]).all()
+
+
 @pytest.mark.parametrize("dim", [2, 4])
 def test_a_mean_does_not_stay_on_a_hilltop(dim):
     metric, feet = round_hill(dim, 5.0)
@@ -168,7 +177,8 @@ class Reads(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_the_host_reads_once_an_iteration_and_a_few_times_for_each_grid():
+def test_the_host_reads_once_an_iteration_and_a_few_times_for_each_grid(monkeypatch):
+    monkeypatch.setattr(dispatch, "may_wait", lambda tensor: False)  # As on a GPU.
     metric, feet = round_hill(4, 5.0)
     with Reads() as reads:
         iterations = int(metric.solve_geodesic(*feet).iterations)

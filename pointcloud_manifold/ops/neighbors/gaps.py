@@ -1,5 +1,7 @@
 """The gaps between the points of two clouds ``(B, n, D)`` and ``(B, m, D)`` and their matches."""
 
+import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -40,17 +42,15 @@ def _backward(weights: Tensor, gradients: tuple[Tensor, ...], *inputs: Tensor) -
 
 @torch_op(lambda a, *_: a.new_empty(len(a)), backward=_backward, definition=_by_definition)
 def _fused(a: Tensor, b: Tensor, to_b: Tensor, to_a: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-    outputs = a.new_zeros(len(a)), a.new_zeros(a.shape), b.new_zeros(b.shape)
-    x, y, i, j, total, dx, dy = (
-        t.detach().contiguous().numpy() for t in (a, b, to_b, to_a, *outputs)
-    )
+    x, y, i, j = (t.detach().contiguous().numpy() for t in (a, b, to_b, to_a))
+    total, dx, dy = (np.zeros(shape, x.dtype) for shape in (len(x), x.shape, y.shape))
 
     def task(start: int, stop: int) -> None:
         _add_one_way(x, y, i, dx, dy, total, start, stop)
         _add_one_way(y, x, j, dy, dx, total, start, stop)
 
     parallel_for(task, len(x), seconds=1.5e-9 * (x.size + y.size))
-    return outputs[0], outputs[1:]
+    return torch.from_numpy(total), (torch.from_numpy(dx), torch.from_numpy(dy))
 
 
 @jit()
