@@ -8,12 +8,11 @@ import trimesh
 from pointcloud_manifold._validation import (
     RandomState,
     as_generator,
-    as_real,
     as_tensor,
+    as_triangles,
     check_flag,
 )
 from pointcloud_manifold.datasets._resample import check_n_points
-from pointcloud_manifold.datasets.io._polygons import check_corners
 from pointcloud_manifold.ops.neighbors.sampling import CANDIDATES_PER_POINT, eliminate_samples
 from pointcloud_manifold.ops.runtime.chunks import chunks
 
@@ -76,12 +75,3 @@ def sample_mesh(
     if even:
         samples = samples[eliminate_samples(samples, n_points)]
     return samples[:, :dim] * size + origin
-
-
-def as_triangles(triangles: Any, n_vertices: int) -> np.ndarray:
-    """Return `triangles` as int64 of shape ``(m, 3)``, if each corner is one of the vertices."""
-    rows = as_real(triangles, "triangles").detach().cpu().numpy()
-    if rows.ndim != 2 or rows.shape[1] != 3 or not len(rows) or (rows != rows.round()).any():
-        raise ValueError(f"triangles must be integers of shape (m, 3), got shape {rows.shape}")
-    check_corners([faces := rows.astype(np.int64)], n_vertices)
-    return faces

@@ -80,6 +80,7 @@ MESHES = {
     "windows.ply": ply("").replace(b"\n", b"\r\n"),
     "little.ply": ply("<"),
     "big.ply": ply(">"),
+    "spaces in a name.ply": ply("").replace(b"seen", b"seen twice"),
     "last line end.ply": ply("<") + b"\n",
     "blank lines.ply": ply("").replace(b"0.5\n", b"0.5\n\n"),
     "plain.off": f"OFF\n6 2 0\n{ROWS}{FACE_ROWS}".encode(),
@@ -208,10 +209,10 @@ def test_arrays_keep_their_columns_unless_some_are_chosen(save):
 MANY = 10**9
 FAULTY = [
     ("ply", ply("<", MANY), "cut short"),
-    ("ply", ply("", MANY), "promises 1,000,000,003 rows"),
-    ("ply", ply("<") * 2, "more bytes follow"),
-    ("ply", ply("") * 2, "promises 9 rows but the file holds 33"),
-    ("ply", ply("").replace(b"bool", b"quaternion"), "quaternion"),
+    ("ply", ply("", MANY), "promises 1,000,000,000 vertex rows"),
+    ("ply", ply("<") * 2, "more data follows"),
+    ("ply", ply("") + b"0 3 0 1 2 0\n", "more data follows"),
+    ("ply", ply("<").replace(b"bool", b"quaternion"), "quaternion"),
     ("ply", ply("").replace(b"3 2 0 3", b"3 2 0 6"), "uses vertex 6, expected 0 to 5"),
     ("ply", ROWS, "expected a PLY header"),
     ("ply", ply("")[:-9], "cut short"),

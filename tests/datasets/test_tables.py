@@ -29,6 +29,10 @@ SOUND = {
     "NaN in other columns": rows("{x},{y},{z},nan,"),
     "cloudcompare": "//X Y Z R G B Scalar field\n4\n" + rows("{x} {y} {z} 1 2 3 0.5"),
     "cloudcompare's heights": "//X Y Z Coord. Z\n" + rows("{x} {y} {z} {z}"),
+    "cloudcompare's many fields": rows("{x} {y} {z} 9 9 9 0.5 1.000000 2.000000 7.5 0.6 0.8 0.0"),
+    "numbered names between tabs": "name\tx\ty\tz\n" + rows("left eye {n}\t{x}\t{y}\t{z}"),
+    "printed by pandas": pd.DataFrame(POINTS, columns=list("xyz")).to_string(float_format=str),
+    "3D Slicer's table": "label,l,p,s,defined,description\n" + rows("F-{n},{x},{y},{z},1,"),
     "count": "4\n" + rows("{x} {y} {z} -1035 97 59 38"),
     "two scans": "3\n" + rows(points=POINTS[:3]) + "1\n" + rows(points=POINTS[3:]),
     "joined": "x y z\n" + rows(points=POINTS[:2]) + "x y z\n" + rows(points=POINTS[2:]),
@@ -111,6 +115,11 @@ FAULTY = {
     "may be a decimal mark or a thousands separator": "1,234\t12\t5,678\n",
     "in '1.234'": "1.234;12;5.678\n",
     "some commas may be decimal marks": CSV.replace(".", ","),
+    "'1,5,2,5,3,5' some commas": "1,5,2,5,3,5\n4,0,7,5,9,1\n",
+    "'1,50,2,25' some commas": "1,50,2,25\n14,10,7,75\n",
+    "'1,5,2,25,3,125,255,0,0' some commas": "1,5,2,25,3,125,255,0,0\n" * 5,
+    "or hold times": "".join(f"{i / 10} 0.5 1.5 2.5\n" for i in range(12)),
+    "first column may number": "".join(f"{i * 5 % 12} 40 7 {i}\n" for i in range(12)),
     "3 names.*6 fields": "x,y,z\n" + CSV.replace(".", ","),
     r"columns=\(1, 2, 3\) if it does": rows("{n} {x} {y} {z}"),
     r"columns=\(1, 2\) if it does": rows("{n} {x} {y}"),
@@ -174,11 +183,12 @@ def test_faulty_and_ambiguous_tables_are_refused(cause, save, refused):
             {},
             [[0.5, 2.5]] * 451,
         ),
-        ("12,5,41,183,92,233\n" * 12, {}, [[12, 5, 41]] * 12),
+        ("12,5,41,180,92,233\n" * 12, {}, [[12, 5, 41]] * 12),
+        ("//X Y Z ID\n" + "1 2 3 1\n1 2 3 2\n" * 3, {}, [[1, 2, 3]] * 6),
         (
-            "".join(f"{i / 8} 0.5 1.5 0.1 0.2 0.3\n" for i in range(12)),
+            "".join(f"{i * i / 8} 0.5 1.5 0.1 0.2 0.3\n" for i in range(12)),
             {},
-            [[i / 8, 0.5, 1.5] for i in range(12)],
+            [[i * i / 8, 0.5, 1.5] for i in range(12)],
         ),
         ("1,5 2,5\n", {"sep": ",", "columns": (0, 2)}, [[1, 5]]),
         ("id,x,y\n" + "1,2,3\n2,4,5\n" * 3, {"columns": ("x", "y")}, [[2, 3], [4, 5]] * 3),
@@ -206,6 +216,12 @@ def test_options_and_near_misses(content, options, expected, save):
 def test_bad_options(options, message, save):
     with pytest.raises(ValueError, match=message):
         read_cloud(save("scan.csv", "x,y,z\n" + CSV), **options)
+
+
+def test_landmarks_of_slicer_5_have_more_fields_than_names(save):
+    header = "# columns = id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label,desc,associatedNodeID\n"
+    content = header + rows("{n},{x},{y},{z},0,0,0,1,1,1,0,F-{n},,,2,0")
+    assert read_cloud(save("a.fcsv", content)).tolist() == POINTS
 
 
 def test_only_files_of_known_kinds_are_opened(tmp_path, save, refused):

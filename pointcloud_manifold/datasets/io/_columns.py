@@ -55,6 +55,8 @@ def named_columns(
     x, y, z = axes = find_axes(names)
     if len(x) == len(y) == len(z) == 1:
         return x[0], y[0], z[0]
+    if ",".join(names[:4]) in ("label,l,p,s", "label,r,a,s"):  # 3D Slicer's anatomical axes.
+        return 1, 2, 3
     numeric = range(len(names)) if numeric is None else numeric
     colours = {"r", "g", "b"} if {"r", "g", "b"} <= set(map(plain, names)) else set()
     rest = [i for i in numeric if not is_attribute(names[i]) and plain(names[i]) not in colours]

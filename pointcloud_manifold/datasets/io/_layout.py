@@ -6,6 +6,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+import pandas as pd
+
 from pointcloud_manifold.datasets.io._columns import UNIT, find_axes
 
 SEPARATORS = (";", "\t", "|", ",", " ")
@@ -25,6 +28,7 @@ _TWO_NUMBERS = re.compile(r"\d[^\d.]\D*\d")
 _NUMBER = re.compile(r"[-+\u2212]?(?:\d+(?:[.,']\d+|\s\d{3})*\.?|[.,]\d+)(?:[eE][-+]?\d+)?")
 #: Any white space, except a no-break space that may be a thousands separator.
 _BLANK = re.compile(r"(?!(?<=\d)[\xa0\u202f]\d{3}(?!\d))\s")
+_NUMBERED_NAME = re.compile(r"[^\W\d]\D* \d+")
 #: A line such as "version: 1".
 _SETTING = re.compile(r"\s*[a-zA-Z_ ]+[:=]\s*\S+\s*")
 #: How files start that have a table's suffix and rows of numbers, but are no table of points.
@@ -48,11 +52,20 @@ class Layout(NamedTuple):
     n_rows: int | None
     #: The fields of some of the first rows. All have the usual number of fields.
     sample: list[list[str]]
+    #: The positions of the columns of numbers.
+    numeric: list[int]
+    #: The numbers in those columns of the sample, with NaN where a field is none.
+    values: np.ndarray
 
-    def numeric(self) -> list[int]:
-        """Return the positions of the columns of numbers."""
-        columns = enumerate(zip(*self.sample, strict=True))
-        return [i for i, cells in columns if 2 * _n_numbers(cells) > sum(map(bool, cells))]
+    @property
+    def width(self) -> int:
+        """The number of fields in a row."""
+        return len(self.sample[0])
+
+    @property
+    def is_whole(self) -> list[bool]:
+        """For each column of numbers, whether the sample has only whole numbers in it."""
+        return (np.nan_to_num(self.values) % 1 == 0).all(0).tolist()
 
 
 def split(line: str, sep: str) -> list[str]:
@@ -122,7 +135,12 @@ def find_layout(file: Iterable[str], sep: str | None, columns: Sequence | None) 
         )
     headers = [split(line, sep) for line in lines[:start]]
     sample = [row for row in sample if row not in headers] or sample
-    return Layout(sep, lines[:start], names if len(names) == width else [], n_rows, sample)
+    by_column = enumerate(zip(*sample, strict=True))
+    numeric = [i for i, cells in by_column if 2 * _n_numbers(cells) > sum(map(bool, cells))]
+    cells = [row[i].replace(",", ".") for row in sample for i in numeric]
+    values = pd.to_numeric(cells, errors="coerce").reshape(len(sample), len(numeric))
+    names = names if len(names) == width else []
+    return Layout(sep, lines[:start], names, n_rows, sample, numeric, values)
 
 
 def count_in(line: str, names: Sequence[str]) -> int | None:
@@ -147,7 +165,7 @@ def find_decimal(numbers: list[str], sep: str) -> str:
 
 
 def _n_numbers(fields: Iterable[str]) -> int:
-    return sum(1 for field in fields if NUMBER_LIKE.match(field))
+    return len(list(filter(NUMBER_LIKE.match, fields)))
 
 
 def _may_be_row(fields: list[str], width: int, usual: int) -> bool:
@@ -162,7 +180,9 @@ def _score(lines: list[str], sep: str) -> tuple[int, int]:
     parts = [len(field.split(" ")) for field in fields if _NUMBER.fullmatch(field)]
     # Between tabs, "6 280,5" counts twice, or spaces would win by cutting it at its thousands.
     # Between commas it does not count, since it is the middle of "0,6 280,5".
-    return parts.count(1) if sep == "," else sum(parts), -len(fields)
+    n_numbers = parts.count(1) if sep == "," else sum(parts)
+    # Nor may spaces win by cutting a name such as "Landmark 7".
+    return n_numbers + len(list(filter(_NUMBERED_NAME.fullmatch, fields))), -len(fields)
 
 
 def _names(line: str, sep: str, sample: list[list[str]]) -> list[str]:
@@ -174,9 +194,9 @@ def _names(line: str, sep: str, sample: list[list[str]]) -> list[str]:
     if not any(any(row[len(names) :]) for row in sample) and not any(names[width:]):
         return (names + [""] * width)[:width]  # The header or the rows end in empty fields.
     if len(names) == width - 1 and (
-        line.startswith('"') or [row[0] for row in sample[:2]] == ["1", "2"]
+        line.startswith('"') or [row[0] for row in sample[:2]] in (["0", "1"], ["1", "2"])
     ):
-        return ["", *names]  # R does not name its column of row names.
+        return ["", *names]  # R, and pandas' to_string, do not name the row labels.
     # CloudCompare's names after X Y Z may hold spaces.
     return names[:width] if sep == " " and names[:3] == ["X", "Y", "Z"] else names
 

@@ -1,30 +1,32 @@
-"""PLY files, which trimesh parses.
+"""PLY files: the header describes records, which NumPy reads.
 
-Left alone, trimesh rounds text to the declared float32, takes a text file that is cut short for a
-smaller one, drops triangle strips, and refuses binary faces of mixed sizes. So it gets an edited
-header, and the elements that it has parsed are checked and assembled here.
+trimesh rounds text to the declared float32, takes a text file that is cut short for a smaller one,
+drops triangle strips, and refuses binary faces of mixed sizes. plyfile is under the GPL.
 """
 
 import io
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from trimesh.exchange.ply import load_ply
+import pandas as pd
 
 from pointcloud_manifold.datasets.io._checks import DAMAGED, check_promise, parsing
 from pointcloud_manifold.datasets.io._columns import named_columns
 from pointcloud_manifold.datasets.io._polygons import Geometry, from_strips, group_by_size
 
-#: For each element, the values of each of its properties, row by row.
-type _Elements = dict[str, dict[str, Any]]
+#: For each property of an element, one type, or for a list the types of its length and its items.
+type _Types = dict[str, list[np.dtype]]
+#: For each property, the values of all rows in one flat array, and how many each row has.
+type _Element = dict[str, tuple[np.ndarray, np.ndarray]]
 
 #: NumPy's codes for PLY's older names of types. The newer names, such as "int32", are NumPy's own.
 _TYPES = {
     **{"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2"},
     **{"int": "i4", "uint": "u4", "float": "f4", "double": "f8"},
 }
+_PROPERTY = re.compile(r"\n\s*property\s+(?:list\s+(\S+)\s+)?(\S+)\s+(.*)")
+_ONE_NUMBER_PER_LINE = bytes.maketrans(b" \t\r", b"\n\n\n")
 
 
 def read_ply(path: Path) -> Geometry:
@@ -32,109 +34,88 @@ def read_ply(path: Path) -> Geometry:
     data = path.read_bytes()
     if not (end := re.search(rb"\nend_header[ \r]*\n", data)):
         raise ValueError(f"{DAMAGED}: expected a PLY header that ends in 'end_header'")
-    text, body = data[: end.start()].decode(errors="replace"), memoryview(data)[end.end() :]
-    if "packed_position" in text:
+    header = data[: end.start()].decode(errors="replace")
+    if "packed_position" in header:
         raise ValueError("it is a compressed Gaussian splat PLY: export it without compression")
-    lines = re.findall(r"^ *((?:format|element|property)\s.*)", text, re.MULTILINE)
-    header = "".join(" ".join(line.split()) + "\n" for line in lines).replace(" bool ", " uchar ")
-    parse = _parse_text if header.startswith("format ascii") else _parse_binary
     with parsing("PLY"):
-        elements = parse(header, body)
+        elements = _read_elements(header, memoryview(data)[end.end() :])
     if not (names := list(vertex := elements.get("vertex", {}))):
         return Geometry(np.empty((0, 3)))
-    axes = [names[i] for i in named_columns(names)]
+    columns = [vertex[names[i]][0] for i in named_columns(names)]
     with parsing("PLY"):
-        columns = [np.reshape(vertex[axis], -1) for axis in axes]
-        return Geometry(np.stack(columns, 1, dtype=np.float64, casting="unsafe"), _faces(elements))
+        return Geometry(np.stack(columns, 1, dtype=np.float64), _faces(elements))
 
 
-def _declared(header: str) -> list[tuple[str, int, list[list[str]]]]:
-    """Return each element's name, its number of rows, and the words of its properties."""
-    return [
-        (name, int(count), [line.split()[1:] for line in properties.splitlines()])
-        for name, count, properties in re.findall(r"element (\S+) (\d+)\n((?:prop.*\n)*)", header)
-    ]
-
-
-def _with_trimesh(header: str, body: bytes | memoryview) -> dict[str, Any]:
-    # With no element named "vertex", trimesh stops after parsing, and builds no mesh of its own.
-    header = f"ply\n{header.replace('element ', 'element _')}end_header\n"
-    raw = load_ply(io.BytesIO(header.encode() + body), skip_materials=True)["metadata"]["_ply_raw"]
-    return {name[1:]: element["data"] for name, element in raw.items() if element["length"]}
-
-
-def _parse_text(header: str, body: memoryview) -> _Elements:
-    rows = list(filter(bytes.strip, bytes(body).splitlines()))
-    declared = [element for element in _declared(header) if element[1]]
-    check_promise(sum(count for _, count, _ in declared), len(rows), "rows")
-    for _, _, properties in declared[-1:]:
-        words, needed = rows[-1].split(), 0
-        for kind, *_ in properties:
-            needed += 1 + (int(words[needed]) if kind == "list" else 0)
-        check_promise(needed, len(words), "numbers in the last row")
-    return _with_trimesh(
-        re.sub(r"property float\d* ", "property double ", header), b"\n".join(rows)
-    )
-
-
-def _parse_binary(header: str, body: memoryview) -> _Elements:
-    try:
-        records = _with_trimesh(header, body)
-    except ValueError:
-        return _parse_row_by_row(header, body)
-    elements = {name: {k: rows[k] for k in rows.dtype.names} for name, rows in records.items()}
-    for properties in elements.values():
-        for name, values in properties.items():
-            if values.dtype.names:  # A list's length and items. trimesh assumes one length for all.
-                if np.ptp(values["f0"]):
-                    return _parse_row_by_row(header, body)
-                properties[name] = values["f1"].reshape(len(values), -1)
+def _read_elements(header: str, body: memoryview) -> dict[str, _Element]:
+    """Return the elements that have rows. They must fill the `body`."""
+    (encoding,) = re.findall(r"\n\s*format\s+(ascii|binary_little|binary_big)", header)
+    if encoding == "ascii":
+        # Once pandas has parsed the numbers, text is a binary file whose types are all float64.
+        lines = io.BytesIO(bytes(body).translate(_ONE_NUMBER_PER_LINE))
+        numbers = pd.read_csv(lines, sep=" ", names=["number"], dtype=np.float64)["number"]
+        body = numbers.to_numpy("<f8").view(np.uint8).data
+    elements = {}
+    for declaration in re.split(r"\n\s*element\s", header)[1:]:
+        name, count = declaration.split()[:2]
+        types = {
+            key.strip(): [_as_dtype(kind, encoding) for kind in kinds if kind]
+            for *kinds, key in _PROPERTY.findall(declaration)
+        }
+        if int(count):
+            elements[name], body = _read_rows(body, int(count), types, f"{name} rows")
+    if bytes(body).strip(b"\r\n"):
+        raise ValueError("more data follows than the header promises")
     return elements
 
 
-def _parse_row_by_row(header: str, body: memoryview) -> _Elements:
-    """Parse a binary file whose lists differ in length, as in a mesh of triangles and quads."""
-    stream = io.BytesIO(body)
-    elements: _Elements = {}
-
-    def as_dtype(kind: str) -> np.dtype:
-        return np.dtype(_TYPES.get(kind, kind)).newbyteorder(">" if "big_endian" in header else "<")
-
-    def take(dtype: np.dtype, count: int = 1) -> np.ndarray:
-        return np.frombuffer(stream.read(dtype.itemsize * int(count)), dtype, count)
-
-    for name, count, properties in _declared(header):
-        names = [words[-1] for words in properties]
-        types = [[as_dtype(kind) for kind in words[:-1] if kind != "list"] for words in properties]
-        if all(len(pair) == 1 for pair in types):
-            rows = take(np.dtype({"names": names, "formats": [t[0] for t in types]}), count)
-            elements[name] = {key: rows[key] for key in names}
-        else:
-            values = [
-                take(t[-1], take(t[0])[0] if len(t) == 2 else 1)
-                for _ in range(count)
-                for t in types
-            ]
-            elements[name] = {key: values[i :: len(names)] for i, key in enumerate(names) if count}
-    if stream.read().strip(b"\r\n"):
-        raise ValueError("more bytes follow than the header promises")
-    return elements
+def _as_dtype(kind: str, encoding: str) -> np.dtype:
+    dtype = np.dtype(np.float64 if encoding == "ascii" else _TYPES.get(kind, kind))
+    return dtype.newbyteorder(">" if encoding == "binary_big" else "<")
 
 
-def _faces(elements: _Elements) -> list[np.ndarray]:
+def _read_rows(
+    body: memoryview, count: int, types: _Types, what: str
+) -> tuple[_Element, memoryview]:
+    """Return `count` rows from the start of `body`, and what is left of it."""
+    # Usually all rows are as long as the first, so that they form an array of records.
+    first, _ = _read_one_by_one(body, 1, types)
+    fields: list[tuple[str, np.dtype, tuple[int, ...]]] = []
+    for key, (*size_type, item_type) in types.items():
+        fields += [(f"size of {key}", kind, ()) for kind in size_type]
+        fields += [(key, item_type, first[key][0].shape)]
+    record = np.dtype(fields)
+    rows = np.frombuffer(body, record, min(count, len(body) // record.itemsize))
+    sizes = [rows[name] for name, *_ in fields if name not in types]
+    if sizes and (len(rows) < count or any(map(np.ptp, sizes))):
+        return _read_one_by_one(body, count, types)
+    check_promise(count, len(rows), what)
+    element = {key: (rows[key].reshape(-1), np.broadcast_to(first[key][1], count)) for key in types}
+    return element, body[rows.nbytes :]
+
+
+def _read_one_by_one(body: memoryview, count: int, types: _Types) -> tuple[_Element, memoryview]:
+    """Like `_read_rows`, for lists that differ in length, as in a mesh of triangles and quads."""
+    values: dict[str, list[np.ndarray]] = {key: [] for key in types}
+    start = 0
+    for _ in range(count):
+        for key, (*size_type, item_type) in types.items():
+            size = int(np.frombuffer(body, size_type[0], 1, start)[0]) if size_type else 1
+            start += size_type[0].itemsize if size_type else 0
+            values[key].append(np.frombuffer(body, item_type, size, start))
+            start += values[key][-1].nbytes
+    element = {k: (np.concatenate(v), np.array([*map(len, v)])) for k, v in values.items()}
+    return element, body[start:]
+
+
+def _faces(elements: dict[str, _Element]) -> list[np.ndarray]:
+    """Return the faces of the elements "face" and "tristrips"."""
     faces = []
-    for name in ("face", "tristrips"):
-        if not (element := elements.get(name)):
-            continue
-        rows = element["vertex_index" if "vertex_index" in element else "vertex_indices"]
-        is_regular = isinstance(rows, np.ndarray) and rows.dtype != object
-        corners = (rows.ravel() if is_regular else np.concatenate(rows)).astype(np.int64)
-        sizes = (
-            np.full(len(np.atleast_2d(rows)), rows.shape[-1]) if is_regular else [*map(len, rows)]
-        )
+    for name in sorted(elements.keys() & {"face", "tristrips"}):
+        element = elements[name]
+        corners, sizes = element.get("vertex_index") or element["vertex_indices"]
         if name == "face":
-            faces += group_by_size(corners, np.asarray(sizes))
+            faces += group_by_size(corners.astype(np.int64), sizes)
         else:  # A strip ends with its row, or at an index of -1.
             ends = np.union1d(np.cumsum(sizes), np.flatnonzero(corners == -1))
-            faces += from_strips([strip[strip != -1] for strip in np.split(corners, ends)])
+            faces += from_strips([s[s != -1] for s in np.split(corners.astype(np.int64), ends)])
     return faces

@@ -18,6 +18,8 @@ class Geometry(NamedTuple):
 
 def group_by_size(corners: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
     """Split the `corners` of consecutive polygons into one array for each of their `sizes`."""
+    if len(sizes) and not np.ptp(sizes):
+        return [corners.reshape(len(sizes), -1)]
     starts = np.cumsum(sizes) - sizes
     return [corners[starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes)]
 

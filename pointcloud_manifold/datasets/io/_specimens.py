@@ -69,7 +69,7 @@ def load_table(
     columns = check_options(columns=columns, decimal=decimal, sep=sep).get("columns")
     with naming(path := as_path(path, "path")):
         layout = _table.read_layout(path, sep, columns)
-        key = None if by is None else chosen_columns([by], layout.names, len(layout.sample[0]))[0]
+        key = None if by is None else chosen_columns([by], layout.names, layout.width)[0]
         named = [] if columns else _named_wide_columns(layout.names)
         if dim is None and not named and (key is not None or all(find_axes(layout.names)[:2])):
             return _load_long(path, layout, key, columns, decimal)
@@ -101,7 +101,7 @@ def _load_wide(
     if not layout.names and _table.counts_rows(frame[chosen[0]]):
         raise ValueError(f"column {chosen[0]} counts the rows: pass by={chosen[0]}, and `dim`")
     others = [column for column in frame if column not in chosen and frame[column].fillna("").any()]
-    key = min(others, key=layout.numeric().__contains__, default=None) if key is None else key
+    key = min(others, key=layout.numeric.__contains__, default=None) if key is None else key
     clouds = frame[list(chosen)].to_numpy().reshape(len(frame), len(points), -1).copy()
     return CloudSet(clouds, names=None if key is None else frame[key].to_numpy(str))
 
@@ -124,8 +124,8 @@ def _wide_columns(
 ) -> list[list[int]]:
     """Return the columns of each point, in a row that runs x, y, z, x, y, z and so on."""
     names = layout.names
-    chosen = [i for i in layout.numeric() if i != key and not (names and is_attribute(names[i]))]
-    chosen = list(chosen_columns(columns, names, len(layout.sample[0]))) if columns else chosen
+    chosen = [i for i in layout.numeric if i != key and not (names and is_attribute(names[i]))]
+    chosen = list(chosen_columns(columns, names, layout.width)) if columns else chosen
     if dim is None or len(chosen) % check_count(dim, "dim"):
         raise ValueError(
             f"its rows have {len(chosen)} coordinates. If each row is a specimen, pass a `dim` of "

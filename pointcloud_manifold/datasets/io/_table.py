@@ -36,10 +36,14 @@ def read_table(
     path: Path, columns: Columns | None = None, decimal: str | None = None, sep: str | None = None
 ) -> Geometry:
     """Return the one cloud in a table."""
+    if columns is None and path.suffix.lower() == ".fcsv":
+        columns = (1, 2, 3)  # 3D Slicer 5 writes more fields than its header names.
     layout = read_layout(path, sep, columns)
     chosen = coordinate_columns(layout, columns)
     frame = read_frame(path, layout, chosen, decimal)
-    if columns is None and layout.names and (by := specimen_column(layout, frame)) is not None:
+    # CloudCompare's header starts with "//X", and its file holds one cloud.
+    is_one_cloud = columns is not None or "".join(layout.preamble).startswith("//X")
+    if not is_one_cloud and (by := specimen_column(layout, frame)) is not None:
         raise ValueError(
             f"its column {layout.names[by]!r} names {frame[by].nunique():,} specimens: load them "
             f"with load_table, or pass columns={chosen} to merge them into one cloud"
@@ -59,9 +63,9 @@ def coordinate_columns(
     layout: Layout, columns: Columns | None, without: int | None = None
 ) -> tuple[int, ...]:
     """Return the columns asked for, or those named x, y and z, or the first three of numbers."""
-    names, numeric = layout.names, [column for column in layout.numeric() if column != without]
+    names, numeric = layout.names, [column for column in layout.numeric if column != without]
     if columns is not None:
-        return chosen_columns(columns, names, len(layout.sample[0]))
+        return chosen_columns(columns, names, layout.width)
     if names and not names[0]:  # pandas and R leave their row numbers unnamed.
         numeric = [column for column in numeric if column > 0]
     advice = (
@@ -72,7 +76,9 @@ def coordinate_columns(
         numeric = [column for column in numeric if names[column].isdecimal()]
     elif names:
         return named_columns(names, numeric, advice)
-    if not 2 <= len(numeric) <= _WIDEST_POINT:
+    # In a row of many landmarks all numbers are alike. A scan has colours, classes and the like.
+    has_attributes = not any(layout.is_whole[:3]) and sum(layout.is_whole[3:_WIDEST_POINT]) >= 2
+    if len(numeric) < 2 or (len(numeric) > _WIDEST_POINT and not has_attributes):
         raise ValueError(f"it has {len(numeric)} columns of numbers, and no header{advice}")
     return tuple(numeric[:3])
 
@@ -83,7 +89,7 @@ def specimen_column(layout: Layout, frame: pd.DataFrame) -> int | None:
     candidates = [i for i, name in enumerate(names) if _SPECIMEN.fullmatch(name)]
     if "landmark" in names and frame[names.index("landmark")].duplicated().any():
         # Landmarks repeat only across specimens, whatever their column is called.
-        others = set(range(len(names))) - set(layout.numeric())
+        others = set(range(len(names))) - set(layout.numeric)
         candidates += [i for i in sorted(others) if names[i] != "landmark"]
     return next((i for i in candidates if 1 < frame[i].nunique() <= len(frame) / 3), None)
 
@@ -109,10 +115,10 @@ def _with_pandas(
     path: Path, layout: Layout, chosen: tuple[int, ...], decimal: str, as_text: bool
 ) -> pd.DataFrame | None:
     """Return the rows if the table is regular, and otherwise None."""
-    width = len(layout.sample[0])
+    width = layout.width
     # To pandas, an open quote joins lines, so it would skip too many.
     has_open_quote = any(line.count('"') % 2 for line in layout.preamble)
-    numeric = set(layout.numeric())
+    numeric = set(layout.numeric)
     if has_open_quote or layout.sep == decimal or not numeric >= set(chosen):
         return None
     texts = set(range(width)) - (set(chosen) if as_text else numeric)
@@ -154,7 +160,7 @@ def _line_by_line(
     path: Path, layout: Layout, chosen: tuple[int, ...], decimal: str
 ) -> pd.DataFrame:
     """Return the rows of an irregular table. Skip what is no row, and name a faulty line."""
-    rows, promised, width = [], layout.n_rows, len(layout.sample[0])
+    rows, promised, width = [], layout.n_rows, layout.width
     headers = [split(line, layout.sep) for line in layout.preamble]
     lines = path.read_text("utf-8-sig", "replace").split("\n")
     for number, line in enumerate(lines[len(headers) :], len(headers) + 1):
@@ -194,15 +200,33 @@ def _parse_number(field: str, decimal: str) -> float:
     )
 
 
-def counts_rows(values: pd.Series) -> bool:
-    """Whether `values` are whole numbers that rise by one from each row to the next."""
+def counts_rows(values: pd.Series, any_step: bool = False) -> bool:
+    """Whether `values` are whole numbers that rise by one from each row to the next.
+
+    With `any_step`, ten or more values also count if they rise in equal steps, as times do, or are
+    row numbers that have been shuffled.
+    """
     numbers = pd.to_numeric(values, errors="coerce").to_numpy()
+    if any_step and len(numbers) >= 10:
+        steps = np.diff(numbers if (numbers[:10] % 1).any() else np.sort(numbers))
+        return bool(np.ptp(steps) < 0.01 * steps[0])
     return len(numbers) >= 3 and numbers[0] % 1 == 0 and bool((np.diff(numbers) == 1).all())
+
+
+def _may_have_decimal_commas(rows: list[list[str]]) -> bool:
+    """Whether every second field may be the decimals of the one before, as in "1,5,2,25,3,75"."""
+    decimals = [field for row in rows for field in row[1:6:2]]
+    # Programs write a fixed number of decimals, or else leave out the zeros at their end.
+    return all(map(str.isdecimal, decimals)) and (
+        len(set(map(len, decimals))) == 1
+        or not any(re.fullmatch(r"\d+0", field) for field in decimals)
+        or any(re.match(r"0\d", field) for field in decimals)
+    )
 
 
 def _check_bare_numbers(frame: pd.DataFrame, layout: Layout, suffix: str) -> None:
     """Refuse a table without a header whose first three columns of numbers may not be a point."""
-    numeric, sample = layout.numeric(), layout.sample
+    numeric, sample, is_whole = layout.numeric, layout.sample, layout.is_whole
     if_points = f"pass columns={tuple(numeric[:3])}"
     check_cloud_shape((len(frame), len(numeric)), "the table")
     tags = [] if 0 in numeric else sorted(frame[0].dropna().astype(str).unique())
@@ -211,20 +235,13 @@ def _check_bare_numbers(frame: pd.DataFrame, layout: Layout, suffix: str) -> Non
             f"its rows are tagged {', '.join(tags)}, as in OBJ or Hoppe's A3D format, where only "
             f"one kind are points: keep only those rows, or {if_points} if all are points"
         )
-    cells = [row[i].replace(",", ".") for row in sample for i in numeric]
-    values = pd.to_numeric(cells, errors="coerce").reshape(len(sample), -1)
-    if frame.shape == values.shape == (4, 4) and values[3].tolist() == [0, 0, 0, 1]:
+    if frame.shape == layout.values.shape == (4, 4) and layout.values[3].tolist() == [0, 0, 0, 1]:
         raise ValueError(
             "it looks like a 4 x 4 transformation matrix: leave it out of a folder with `pattern`, "
             f"or {if_points} if it holds four points"
         )
-    is_whole = (~(values % 1 > 0)).all(0).tolist()
-    # In "1,05,2,25,-3,5", a padded number or a negative colour gives decimal commas away.
-    hints = (
-        re.match(r"(-?\d+,\d+,)*-?\d+,0\d|(-?\d+,\d+,){2}-\d+,\d+$", ",".join(row))
-        for row in sample
-    )
-    if layout.sep == "," and all(is_whole) and len(numeric) % 2 == 0 and any(hints):
+    may_be_pairs = layout.sep == "," and all(is_whole) and len(numeric) not in (2, 3, 5)
+    if may_be_pairs and _may_have_decimal_commas([[row[i] for i in numeric] for row in sample]):
         raise ValueError(
             f"in rows such as {','.join(sample[0])[:80]!r} some commas may be decimal marks: "
             f"save the table with another separator, or {if_points} if none is"
@@ -232,8 +249,9 @@ def _check_bare_numbers(frame: pd.DataFrame, layout: Layout, suffix: str) -> Non
     is_standard = suffix in _X_FIRST or (suffix == ".pts" and layout.n_rows is not None)
     if is_standard or len(numeric) < (4 if suffix == ".xyz" else 3):
         return
-    if counts_rows(frame[numeric[0]]) or is_whole[:4] == [True, False, False, False]:
+    is_alone_whole = is_whole[:4] == [True, False, False, False]
+    if is_alone_whole or counts_rows(frame[numeric[0]], any_step=len(numeric) > 3):
         raise ValueError(
-            "the first column may number the points or the specimens, and no header says: pass "
+            "the first column may number the points or the specimens, or hold times: pass "
             f"columns={tuple(numeric[1:4])} if it does, or {if_points} if it is x"
         )

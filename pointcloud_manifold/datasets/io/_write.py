@@ -8,8 +8,7 @@ import numpy as np
 import trimesh
 
 from pointcloud_manifold._atomic import replacing
-from pointcloud_manifold._validation import PathLike, as_cloud, as_path, check_choice
-from pointcloud_manifold.datasets._mesh import as_triangles
+from pointcloud_manifold._validation import PathLike, as_cloud, as_path, as_triangles, check_choice
 from pointcloud_manifold.datasets.io._checks import naming
 from pointcloud_manifold.ops.runtime.chunks import chunks
 
