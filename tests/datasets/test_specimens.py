@@ -20,6 +20,23 @@ TABLES = {
     "long, decimal commas": (LONG.to_csv(sep=";", decimal=",", index=False), {}),
     "long, another name": (LONG.rename(columns={"specimen": "wing"}).to_csv(), {"by": "wing"}),
     "long, no header": (LONG[["specimen", *"xyz"]].to_csv(header=False, index=False), {"by": 0}),
+    "long, id numbers the points": (LONG.rename(columns={"landmark": "id"}).to_csv(), {}),
+    "long, positions and normals": (
+        LONG.rename(columns={a: f"pos_{a}" for a in "xyz"}).assign(nx=0, ny=0, nz=1).to_csv(),
+        {},
+    ),
+    "long, lm": (LONG.rename(columns={"landmark": "lm", "specimen": "skull"}).to_csv(), {}),
+    "wide, axis before the part": (
+        BARE.set_axis([f"{a}_{part}" for part in ("apex", "b", "c", "d") for a in "xyz"], axis=1)
+        .sort_index(axis=1)
+        .set_axis(NAMES)
+        .to_csv(),
+        {"dim": 3},
+    ),
+    "wide, geomorph": (
+        WIDE.rename(columns=lambda name: f"{name[1]}.{name[0].upper()}").set_axis(NAMES).to_csv(),
+        {},
+    ),
     "wide": (WIDE.assign(name=NAMES, sex="f").to_csv(index=False), {}),
     "wide, numbered rows": (WIDE.assign(name=NAMES).to_csv(), {}),
     "wide, x first": (WIDE.sort_index(axis=1).set_axis(NAMES).to_csv(), {}),
@@ -59,8 +76,12 @@ def test_specimens_may_differ_in_size(save):
         (LONG.to_csv(), {"by": "wing"}, "got 'wing'"),
         (LONG.replace("B", "").to_csv(), {}, "some are empty"),
         (WIDE.assign(x1=[0.5, None, 0.5]).to_csv(), {}, "line 3.*missing"),
+        (LONG.replace("B", "A").to_csv(), {}, "landmarks repeat within one 'specimen'"),
+        (LONG.sort_values("x").to_csv(), {}, "same landmarks in the same order"),
+        (LONG.drop([0, 5, 10]).to_csv(), {}, "same landmarks in the same order"),
+        ("specimen,x,y\nA,,\n" + "A,1,2\n" * 3 + "B,1,2\n" * 3 + "B,,\n", {}, "same landmarks"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_ambiguous_and_faulty_tables(content, options, cause, save, refused):
     refused(save("a.csv", content), cause, load_table, **options)

@@ -12,16 +12,17 @@ import pandas as pd
 from pointcloud_manifold.datasets.io._columns import UNIT, find_axes
 
 SEPARATORS = (";", "\t", "|", ",", " ")
-#: What was meant as a number, whether or not it can be read as one.
+#: What was meant as a number, whether or not it can be read as one. "1.X" is geomorph's name for
+#: a coordinate.
 NUMBER_LIKE = re.compile(
-    r"[-+\u2212(\[]*[.,]?\d|[-+]?(?:nan|inf)$|NA$|#[A-Z/0]+[!?]", re.IGNORECASE
+    r"(?!\d+[._][xyz]$)[-+\u2212(\[]*[.,]?\d|[-+]?(?:nan|inf)$|NA$|#[A-Z/0]+[!?]", re.IGNORECASE
 )
 #: A spreadsheet's error, such as "#REF!", starts like a comment and is none.
 COMMENT = re.compile(r"\s*(?:#(?![A-Z/0]+[!?]|N/A)|//|%)")
 #: A line that gives the number of points. Facial landmark files put "n_points:" before it.
 COUNT = re.compile(r"\s*(?:n_points:\s*)?(\d+)[\s,;|]*")
 
-#: So many rows are looked at to find the layout.
+#: The number of rows from which the layout is found.
 _SAMPLE_ROWS = 100
 _INTEGER = re.compile(r"[-+]?\d+")
 _TWO_NUMBERS = re.compile(r"\d[^\d.]\D*\d")
@@ -80,7 +81,7 @@ def split(line: str, sep: str) -> list[str]:
 
 def find_layout(file: Iterable[str], sep: str | None, columns: Sequence | None) -> Layout:
     """Read the first lines of a table, and return its layout."""
-    lines, filled = [], []
+    lines, filled = [], []  # All lines so far, and those that have two or more numbers.
     for line in file:
         lines.append(line)
         filled += [line] if _TWO_NUMBERS.search(line) and not COMMENT.match(line) else []
@@ -101,6 +102,8 @@ def find_layout(file: Iterable[str], sep: str | None, columns: Sequence | None) 
     width, usual = statistics.mode((len(row), _n_numbers(row)) for row in reversed(rows))
     sample = [row for row in rows if len(row) == width]
 
+    # Go down to the first complete row. Each line above it is a header, a count, a comment or a
+    # title, unless it may be a damaged row. `start` is the number of the line where the rows begin.
     wanted = {column for column in columns or () if isinstance(column, str)}
     names: list[str] = []
     n_rows, start = None, None
@@ -122,6 +125,7 @@ def find_layout(file: Iterable[str], sep: str | None, columns: Sequence | None) 
         elif not names and len(found) == width and sum(map(bool, found)) >= max(2, width - 1):
             names = found
     assert start is not None
+
     if not names and any(line.count('"') % 2 for line in lines[:start]):
         # A spreadsheet has wrapped the text in the header's cells.
         names = _names(" ".join(map(str.strip, lines[:start])), sep, sample)
@@ -169,7 +173,7 @@ def _n_numbers(fields: Iterable[str]) -> int:
 
 
 def _may_be_row(fields: list[str], width: int, usual: int) -> bool:
-    """Whether `fields` have half the `usual` numbers. A title's date or time is no number."""
+    """Whether `fields` hold half as many numbers as a row, or more. Dates do not count."""
     pattern = NUMBER_LIKE.match if len(fields) == width else _NUMBER.fullmatch
     return 2 * len(list(filter(pattern, fields))) >= usual
 
@@ -178,10 +182,10 @@ def _score(lines: list[str], sep: str) -> tuple[int, int]:
     """Rank a separator by how many numbers it makes of `lines`, and then by how few fields."""
     fields = [field for line in lines[-20:] for field in split(line, sep) if field]
     parts = [len(field.split(" ")) for field in fields if _NUMBER.fullmatch(field)]
-    # Between tabs, "6 280,5" counts twice, or spaces would win by cutting it at its thousands.
-    # Between commas it does not count, since it is the middle of "0,6 280,5".
+    # A field such as "6 280,5" counts as two numbers, or splitting at spaces would score higher.
+    # With commas as the separator, "6 280" does not count: it is the middle of "0,6 280,5".
     n_numbers = parts.count(1) if sep == "," else sum(parts)
-    # Nor may spaces win by cutting a name such as "Landmark 7".
+    # For the same reason, a name such as "Landmark 7" counts as one number.
     return n_numbers + len(list(filter(_NUMBERED_NAME.fullmatch, fields))), -len(fields)
 
 

@@ -48,7 +48,7 @@ def read_pcd(path: Path) -> Geometry:
     *offsets, row_bytes = itertools.accumulate(widths, initial=0)
     strides, size = [row_bytes] * len(names), n_points * row_bytes
     if end[1] == b"binary_compressed":
-        # Once unpacked, the values of each field stand together.
+        # The unpacked data is stored field by field, and not point by point.
         body, offsets, strides = _unpack(body), [n_points * start for start in offsets], widths
     # PCL pads its files with zeros.
     held = min(size, len(body)) + len(bytes(body[size:]).rstrip(b"\0\r\n"))

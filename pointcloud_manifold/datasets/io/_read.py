@@ -101,7 +101,7 @@ def read_cloud(
         for name in options:
             if suffix_of(path) not in _APPLIES_TO[name]:
                 raise ValueError(f"{name} applies only to {', '.join(_APPLIES_TO[name])} files")
-        return measured(read_geometry(path, **options).points)
+        return valid_points(read_geometry(path, **options).points)
 
 
 def read_mesh(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
@@ -180,12 +180,12 @@ def read_geometry(path: Path, **options: object) -> Geometry:
         return Geometry(np.require(points, np.float64, ["C", "W", "E"]), faces)
 
 
-def measured(points: np.ndarray) -> np.ndarray:
+def valid_points(points: np.ndarray) -> np.ndarray:
     """Return the points that are not all NaN. There must be some, and they must be finite."""
     if not len(points):
         raise ValueError("it holds no points")
     check_cloud_shape(points.shape, "the cloud")
-    # One fast pass settles the usual case.
+    # If the sum of squares is finite, so are all coordinates. That is the fastest test.
     if math.isfinite(np.vdot(points, points)):
         return points
     finite = np.isfinite(points).all(1)
@@ -201,7 +201,7 @@ def measured(points: np.ndarray) -> np.ndarray:
 
 def as_mesh(geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
     """Return the points that are not all NaN, and the triangles among those points."""
-    points = measured(geometry.points)
+    points = valid_points(geometry.points)
     triangles = triangulate(geometry.points, geometry.faces)
     if len(points) == len(geometry.points):
         return points, triangles

@@ -17,7 +17,10 @@ from pointcloud_manifold.datasets.io._columns import (
     plain,
 )
 from pointcloud_manifold.datasets.io._layout import Layout
-from pointcloud_manifold.datasets.io._read import check_options, measured
+from pointcloud_manifold.datasets.io._read import check_options, valid_points
+
+#: A wide table's header has the axis either before or after the name of the point.
+_WIDE_NAMES = ("(?P<axis>[xyz])(?P<point>.*)", "(?P<point>.*)(?P<axis>[xyz])")
 
 
 def load_table(
@@ -33,7 +36,8 @@ def load_table(
 
     A *long* table has one point in each row, and a column that names the specimen. A *wide* table
     has one specimen in each row. A table is taken to be long if its header names columns x and y,
-    or if `by` is given without `dim`.
+    or if `by` is given without `dim`. Points keep their order. Specimens of one size must list
+    the same landmarks in the same order, as far as a column "landmark" or empty rows show.
 
     Parameters
     ----------
@@ -82,13 +86,29 @@ def _load_long(
     path: Path, layout: Layout, key: int | None, columns: Columns | None, decimal: str | None
 ) -> CloudSet:
     chosen = _table.coordinate_columns(layout, columns, without=key)
-    frame = _table.read_frame(path, layout, chosen, decimal, as_text=True).dropna(subset=chosen[0])
+    all_rows = _table.read_frame(path, layout, chosen, decimal, as_text=True)
+    frame, is_guessed = all_rows.dropna(subset=chosen[0]), key is None
     if (key := _table.specimen_column(layout, frame) if key is None else key) is None:
         raise ValueError(f"pass as `by` the one of {layout.names[:20]} that names the specimens")
     if ((names := frame[key].fillna("").astype(str).str.strip()) == "").any():
         raise ValueError(f"column {key} must name the specimen in every row, but some are empty")
     groups = dict(list(frame.groupby(names, sort=False)))
-    clouds = [measured(rows[list(chosen)].to_numpy()) for rows in groups.values()]
+    landmark = _table.landmark_column(layout, frame)
+    if is_guessed and landmark is not None and frame.duplicated([key, landmark]).any():
+        raise ValueError(
+            f"landmarks repeat within one {layout.names[key]!r}: pass as `by` a column that "
+            f"names each specimen, or by={layout.names[key]!r} to keep the repeats together"
+        )
+    # Specimens of one size become one array, in which rows are taken to correspond. A landmark is
+    # known by its name, or else by its place among the specimen's rows, counting the empty ones.
+    labels = all_rows.groupby(key).cumcount() if landmark is None else frame[landmark].astype(str)
+    orders = {tuple(labels[rows.index]) for rows in groups.values()}
+    if len(orders) > 1 and len(set(map(len, orders))) == 1:
+        raise ValueError(
+            "the specimens do not list the same landmarks in the same order: sort the rows by "
+            "landmark, and remove the landmarks that some specimens lack"
+        )
+    clouds = [valid_points(rows[list(chosen)].to_numpy()) for rows in groups.values()]
     return CloudSet(stack_clouds(clouds), names=np.array(list(groups)))
 
 
@@ -108,15 +128,21 @@ def _load_wide(
 
 def _named_wide_columns(names: list[str]) -> list[list[int]]:
     """Return the columns of each point, under names such as "x1" or "nose_x", in any order."""
+    found = max((_group_by_point(names, pattern) for pattern in _WIDE_NAMES), key=len)
+    points, x_columns = list(found.values()), find_axes(names)[0]
+    # A long table may have x, y, z beside nx, ny, nz. R names a wide one x, y, x.1, y.1.
+    is_long = any(point[0] in x_columns for point in points) and "1" not in found
+    return points if len(points) > 1 and len(set(map(len, points))) == 1 and not is_long else []
+
+
+def _group_by_point(names: list[str], pattern: str) -> dict[str, list[int]]:
+    """Return the columns of each point that `pattern` finds in the names."""
     points: dict[str, dict[str, int]] = {}
     for column, name in enumerate(map(plain, names)):
-        if match := re.fullmatch(r"(?P<a>[xyz])(?P<n>\d*)|(?P<m>.+)(?P<b>[xyz])", name):
-            points.setdefault(match["m"] or match["n"], {})[match["a"] or match["b"]] = column
+        if match := re.fullmatch(pattern, name):
+            points.setdefault(match["point"], {})[match["axis"]] = column
     # A name such as "sex" ends in an axis by chance, and has no partner.
-    found = [[axes[axis] for axis in sorted(axes)] for axes in points.values() if len(axes) > 1]
-    # A long table may have x, y, z beside nx, ny, nz.
-    is_long = len(points.get("", {})) > 1 and "1" not in points
-    return found if len(found) > 1 and len(set(map(len, found))) == 1 and not is_long else []
+    return {name: [axes[a] for a in sorted(axes)] for name, axes in points.items() if len(axes) > 1}
 
 
 def _wide_columns(

@@ -21,11 +21,13 @@ from pointcloud_manifold.datasets.io._layout import (
 )
 from pointcloud_manifold.datasets.io._polygons import Geometry
 
-#: A point with its colour, opacity, normal and intensity has so many numbers.
+#: The number of values in a point with its colour, opacity, normal and intensity.
 _WIDEST_POINT = 11
 #: Formats in which the first column is always x.
 _X_FIRST = (".xyzi", ".xyzn", ".xyzrgb", ".pwn", ".particles")
-_SPECIMEN = re.compile(r"(?:specimen|subject|individual|patient|sample|shape)(?:id|name|no)?|id")
+_SUFFIX = "(?:id|name|no|number)?"
+_SPECIMEN = re.compile(f"(?:specimen|subject|individual|patient|sample|shape){_SUFFIX}")
+_LANDMARK = re.compile(f"(?:landmark|lm){_SUFFIX}")
 _MISSING = re.compile(r"|#?n/?a|null|[-+]?nan(?:\(\w*\))?|-?1\.#(?:qnan|ind)0*", re.IGNORECASE)
 #: A line is skipped as mere text unless it has a digit, a NUL or a spreadsheet's error value.
 _MAY_BE_ROW = re.compile(r"[\d\0]|#[A-Z]+[!?]")
@@ -87,23 +89,31 @@ def specimen_column(layout: Layout, frame: pd.DataFrame) -> int | None:
     """Return the column that divides the rows among several specimens, if the header has one."""
     names = [plain(name) for name in layout.names]
     candidates = [i for i, name in enumerate(names) if _SPECIMEN.fullmatch(name)]
-    if "landmark" in names and frame[names.index("landmark")].duplicated().any():
+    # A column "id" comes later, since it may as well number the points of each specimen.
+    candidates += [i for i, name in enumerate(names) if name == "id"]
+    if (landmark := landmark_column(layout, frame)) is not None:
         # Landmarks repeat only across specimens, whatever their column is called.
-        others = set(range(len(names))) - set(layout.numeric)
-        candidates += [i for i in sorted(others) if names[i] != "landmark"]
+        candidates += sorted(set(range(len(names))) - {landmark, *layout.numeric})
     return next((i for i in candidates if 1 < frame[i].nunique() <= len(frame) / 3), None)
+
+
+def landmark_column(layout: Layout, frame: pd.DataFrame) -> int | None:
+    """Return the column that names the landmarks, if there is one and its names repeat."""
+    named = (i for i, name in enumerate(layout.names) if _LANDMARK.fullmatch(plain(name)))
+    return next((i for i in named if frame[i].duplicated().any()), None)
 
 
 def read_frame(
     path: Path, layout: Layout, chosen: tuple[int, ...], decimal: str | None, as_text: bool = False
 ) -> pd.DataFrame:
-    """Return all rows, with the `chosen` columns in float64: in a row, all finite or all NaN.
+    """Return all rows. The `chosen` columns are float64, and all finite or all NaN in each row.
 
     With `as_text`, the other columns are kept as written, so that a name "007" is not taken for 7.
     """
     decimal = decimal or find_decimal([r[i] for r in layout.sample for i in chosen], layout.sep)
     if (frame := _with_pandas(path, layout, chosen, decimal, as_text)) is None:
         frame = _line_by_line(path, layout, chosen, decimal)
+    # A spreadsheet's last row may be labelled "Total" or "Mean".
     last = frame[chosen[0]].last_valid_index()
     for column, label in () if last is None else frame.loc[last].items():
         if _SUMMARY.fullmatch(str(label)) and (frame[column] == label).sum() == 1 < len(frame):
@@ -246,6 +256,7 @@ def _check_bare_numbers(frame: pd.DataFrame, layout: Layout, suffix: str) -> Non
             f"in rows such as {','.join(sample[0])[:80]!r} some commas may be decimal marks: "
             f"save the table with another separator, or {if_points} if none is"
         )
+    # Some formats fix the first column as x. XYZ promises three coordinates, and no more.
     is_standard = suffix in _X_FIRST or (suffix == ".pts" and layout.n_rows is not None)
     if is_standard or len(numeric) < (4 if suffix == ".xyz" else 3):
         return
