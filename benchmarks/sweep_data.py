@@ -13,29 +13,11 @@ import matplotlib.pyplot as plt
 import numpy as np
 import ot
 import torch
+from clouds import make_cloud
 from common import least_seconds, run_sections, seconds_and_mib
 from scipy.spatial import KDTree
 
 from pointcloud_manifold import datasets, distances, plot
-
-
-def shape(kind, n, dim=3, seed=0):
-    rng = np.random.default_rng([seed, n])
-    noise, (u, v) = rng.normal(size=(n, dim)), rng.uniform(0, 2 * np.pi, (2, n))
-    ring = 1 + 0.3 * np.cos(v)
-    frame = np.linalg.qr(np.random.default_rng(0).normal(size=(max(dim, 3), 3)))[0].T[:, :dim]
-    torus = np.c_[ring * np.cos(u), ring * np.sin(u), 0.3 * np.sin(v)] @ frame
-    return {
-        "torus": lambda: torus,
-        "volume": lambda: noise,
-        "curve": lambda: np.c_[np.cos(5 * u), np.sin(5 * u), u] @ frame,
-        "sheet": lambda: np.c_[u, v, 0 * u] @ frame,
-        "scan": lambda: 5e3 + torus.round() + noise * rng.lognormal(-4, 2, (n, 1)),
-        "repeats": lambda: torus.round(1),
-        "far": lambda: torus + 100,
-        "blob": lambda: 0.01 * noise,
-        "sphere": lambda: noise / np.linalg.norm(noise, axis=1, keepdims=True),
-    }[kind]()
 
 
 def row(name, function, make, n, peer=None, memory=False):
@@ -56,11 +38,11 @@ def row(name, function, make, n, peer=None, memory=False):
 
 
 def one(kind, dim=3):
-    return lambda n: (shape(kind, n, dim),)
+    return lambda n: (make_cloud(kind, n, dim),)
 
 
 def pair(first, second, dim=3, share=1):
-    return lambda n: (shape(first, n, dim), shape(second, n // share, dim, seed=1))
+    return lambda n: (make_cloud(first, n, dim), make_cloud(second, n // share, dim, seed=1))
 
 
 def with_trees(a, b):
@@ -131,7 +113,7 @@ def sliced():
         row(f"sliced_wasserstein, D = {dim}", ours, make, 20_000, with_pot)
 
     def sets(n):
-        return (shape("volume", 128 * n, 2).reshape(n, 128, 2),)
+        return (make_cloud("volume", 128 * n, 2).reshape(n, 128, 2),)
 
     def copies(n):
         return (np.tile(sets(2)[0], (n // 2, 1, 1)),)
@@ -143,7 +125,7 @@ def sliced():
 
 def preparation():
     def batch(n):
-        return (shape("volume", 20 * n).reshape(n, 20, 3),)
+        return (make_cloud("volume", 20 * n).reshape(n, 20, 3),)
 
     def resampled(share):
         return lambda cloud: datasets.resample(cloud, int(share * len(cloud)), 0)
@@ -197,7 +179,9 @@ def files():
             def folder(n, suffix=suffix, size=size):
                 path = pathlib.Path(tempfile.mkdtemp(dir=scratch))
                 for index in range(n):
-                    datasets.write_cloud(path / f"{index}{suffix}", shape("torus", size, 3, index))
+                    datasets.write_cloud(
+                        path / f"{index}{suffix}", make_cloud("torus", size, 3, index)
+                    )
                 return (path,)
 
             row(f"load_folder, {suffix} files of {size:,} points", datasets.load_folder, folder, n)

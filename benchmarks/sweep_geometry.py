@@ -8,6 +8,7 @@ Peak memory is that above the process's level before the call, and needs Linux. 
 that fails, or takes more than 20 s, shows as nan.
 """
 
+import functools
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import sys
 
 import numpy as np
 import torch
+from clouds import make_cloud
 from common import least_seconds, run_sections, seconds_and_mib
 from scipy.sparse.linalg import LinearOperator, cg
 
@@ -24,20 +26,7 @@ from pointcloud_manifold import fisher
 Manifold = pcm.PointCloudStatisticalManifold
 
 
-def shape(kind, n, seed=0):
-    """Clouds with evenly spread points; different seeds give different shapes of a kind."""
-    rng = np.random.default_rng([seed, n])
-    u, v = 2 * np.pi * np.stack([(np.arange(n) + 0.5) / n, np.arange(n) * 0.618034 % 1])
-    ring = 1 + 0.4 * np.cos(u)
-    cloud = {
-        "torus": np.c_[ring * np.cos(v), ring * np.sin(v), 0.4 * np.sin(u)],
-        "curve": np.c_[np.cos(2 * u), np.sin(3 * u), u / 3],
-        "far sheet": np.c_[u, v, 0 * u] / 3,
-        "scan": 3 * rng.integers(3, size=(n, 3)) + rng.normal(size=(n, 3)),
-    }[kind]
-    if kind == "scan":
-        cloud[0] = 1e4
-    return cloud + 1e3 * (kind == "far sheet")
+shape = functools.partial(make_cloud, even=True)
 
 
 def race(*calls):
@@ -174,7 +163,7 @@ def routes():
     native = torch.Tensor.numpy if numpy else torch.Tensor.detach
     title = f"{os.environ['GEOMSTATS_BACKEND']} backend (target: 1.2x)"
     print(f"\n{title:51} {'float32: torch ms':>16} {'float64: torch ms':>16}")
-    for kind, n in [("curve", 20), ("torus", 512), ("far sheet", 5000), ("scan", 100_000)]:
+    for kind, n in [("curve", 20), ("torus", 512), ("far", 5000), ("outliers", 100_000)]:
         cloud_routes(kind, n, native, numpy)
     for dim in (2, 32, 512):
         latent_routes(dim, native, numpy)

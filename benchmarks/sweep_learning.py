@@ -4,7 +4,7 @@
 
 Each row is one call, with its backward pass where it has one: the time in float32 and in float64,
 and the peak memory in float32 (Linux only). "Growth" is that of both from a tenth of the size.
-The clouds are tori, curves, sheets and clustered scans with outliers.
+The clouds are tori, curves, sheets and clustered scans.
 """
 
 import functools
@@ -13,6 +13,7 @@ import sys
 
 import numpy as np
 import torch
+from clouds import make_cloud
 from common import run_sections, seconds_and_mib, timed
 
 import pointcloud_manifold as pcm
@@ -21,19 +22,11 @@ QUIET = {"progress_bar": False, "random_state": 0}
 
 
 def shapes(n_clouds, n, dtype=torch.float32):
-    rng, clouds = np.random.default_rng(0), []
-    for index in range(n_clouds):
-        s, t = rng.uniform(0, 2 * np.pi, (2, n))
-        ring = 1 + 0.4 * np.cos(t)
-        scan = rng.normal(size=(8, 3))[np.arange(n) % 8] + 0.1 * np.c_[s, t, np.sin(s)]
-        scan[:: max(n // 10, 10)] *= 8
-        kinds = [
-            np.c_[ring * np.cos(s), ring * np.sin(s), 0.4 * np.sin(t)],
-            scan,
-            np.c_[np.cos(3 * s), np.sin(3 * s), s / 3],
-            np.c_[s, t, 0 * s] / 3 - 1,
-        ]
-        clouds.append(kinds[index % 4] * rng.uniform(0.7, 1.3, 3))
+    kinds, stretches = (
+        ("torus", "scan", "curve", "sheet"),
+        np.random.default_rng(0).uniform(0.7, 1.3, (n_clouds, 3)),
+    )
+    clouds = [make_cloud(kinds[i % 4], n, seed=i) * x for i, x in enumerate(stretches)]
     return torch.tensor(np.stack(clouds), dtype=dtype)
 
 

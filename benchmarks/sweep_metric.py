@@ -9,32 +9,16 @@ import functools
 
 import numpy as np
 import torch
+from clouds import make_cloud
 from common import run_sections, seconds_and_mib
 
 import pointcloud_manifold as pcm
 from pointcloud_manifold import fisher
 
-
-def torus(u, v, w, dim=3):
-    a, b = 2 * np.pi * u, 2 * np.pi * v
-    if dim > 3:
-        waves = [f(k * x) / k for k in range(1, dim) for x in (a, b) for f in (np.cos, np.sin)]
-        return waves[:dim]
-    return [(2 + np.cos(b)) * np.cos(a), (2 + np.cos(b)) * np.sin(a), np.sin(b)]
-
-
-SHAPES = {
-    "torus": torus,
-    "helix": lambda u, v, w: [np.cos(30 * u), np.sin(30 * u), u],
-    "flat sheet": lambda u, v, w: [u, v, 0 * w],
-    "solid": lambda u, v, w: [u, v, w],
-    "clustered scan": lambda u, v, w: [u**3 * np.cos(6 * v), u**3 * np.sin(6 * v), w / 100],
-    "1% outliers": lambda u, v, w: torus(u, v, w) * np.where(w < 0.01, 1e4, 1),
-    "far from the origin": lambda u, v, w: np.add(torus(u, v, w), 1e3),
-    "padded 100 times": lambda *x: np.repeat(torus(*x), 100, 1)[:, : len(x[0])],
-    "square, 2-D": lambda u, v, w: [u, v],
-    "line, 1-D": lambda u, v, w: [u],
-}
+KINDS = ("torus", "curve", "sheet", "volume", "scan", "outliers", "far", "repeats")
+SHAPES = {kind: functools.partial(make_cloud, kind) for kind in KINDS}
+SHAPES |= {f"volume, {dim}-D": functools.partial(make_cloud, "volume", dim=dim) for dim in (2, 1)}
+torus = SHAPES["torus"]
 FUNCTIONS = {
     "squared_norm": fisher.squared_norm,
     "inner_product": lambda v, x, sigma: fisher.inner_product(v, x, x, sigma),
@@ -50,7 +34,7 @@ FUNCTIONS = {
 def measure(function, shape, n_points, dtype, k):
     """Return the least milliseconds of a few calls, and the MiB that they add at their peak."""
     rng = np.random.default_rng(0)
-    cloud = np.stack(shape(*rng.uniform(size=(3, n_points))), 1)
+    cloud = shape(n_points)
     arrays = rng.normal(size=cloud.shape), cloud
     inputs = [torch.tensor(x, dtype=dtype, requires_grad=True) for x in arrays]
     sigma = fisher.med_bandwidth(cloud, k)
