@@ -60,6 +60,11 @@ def test_bare_rows_are_specimens_without_names(save):
     assert data.names is None
 
 
+def test_a_landmark_that_all_specimens_lack_is_dropped(save):
+    content = "specimen,x,y\n" + "".join(f"{name},,\n" + f"{name},1,2\n" * 3 for name in "AB")
+    assert load_table(save("a.csv", content)).points.shape == (2, 3, 2)
+
+
 def test_specimens_may_differ_in_size(save):
     data = load_table(save("a.csv", LONG[1:].to_csv()))
     assert [len(cloud) for cloud in data.points] == [3, 4, 4]

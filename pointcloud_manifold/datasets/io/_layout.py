@@ -122,6 +122,8 @@ def find_layout(file: Iterable[str], sep: str | None, columns: Sequence | None) 
             continue
         elif count is not None or _may_be_row(fields, width, usual):
             start = number  # It may be a damaged row, which must be refused and not skipped.
+        elif len(fields) == width and {fields[i] for i in find_axes(names[:width])[0]} == {""}:
+            start = number  # Under a header, a row without x is a missing point.
         elif not names and len(found) == width and sum(map(bool, found)) >= max(2, width - 1):
             names = found
     assert start is not None
