@@ -12,7 +12,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from pointcloud_manifold.fisher import placement
 from pointcloud_manifold.ops.runtime import dispatch
+from pointcloud_manifold.ops.runtime import inputs as checks
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -32,6 +34,8 @@ class Target(NamedTuple):
                 patch.setattr(dispatch, "uses_numba", lambda tensor: False)
                 patch.setattr(dispatch, "may_wait", lambda tensor: False)
                 patch.setattr(dispatch, "uses_triton", lambda tensor: self.triton)
+                for module in (checks, placement):
+                    patch.setattr(module, "is_readable", lambda tensor: False)
             yield
             assert not faulty, "a Triton kernel failed its check, and torch stood in for it"
 

@@ -148,10 +148,10 @@ def test_a_collapsed_cloud_moves_as_its_mean(cuda_target, draw):
     ],
     ids=["cloud", "velocity", "inner_product", "points", "sigmoid", "hellinger", "chamfer"],
 )
-def test_a_cloud_that_is_not_finite_spoils_only_its_own_value(cuda_target, draw, loss, bad):
-    x, y = draw(2, 3, 100, 3, dtype=torch.float32).cuda()
+def test_a_cloud_that_is_not_finite_spoils_only_its_own_value(target, draw, loss, bad):
+    x, y = draw(2, 3, *target.size((100, 3), (8, 2)), dtype=torch.float32).to(target.device)
     x[0, 7, 1] = x[1] = bad
-    with cuda_target.selected():
+    with target.selected():
         values = loss(x.requires_grad_(), y)
         values.sum().backward()
         torch.testing.assert_close(values[2], loss(x[2], y[2]), rtol=1e-4, atol=0)
