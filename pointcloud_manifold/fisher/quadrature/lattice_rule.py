@@ -202,7 +202,7 @@ class LatticeRule:
 
             def agrees(moved: Tensor, rows: NDArray, change: float) -> NDArray:
                 again = lattice.gram(moved, vectors[rows], grid)[0].diagonal(0, 1, 2).numpy()
-                return np.isclose(again, squares[rows], change * self.rtol, 0).all(1)
+                return np.all(np.isclose(again, squares[rows], change * self.rtol, 0), axis=1)
 
             stays = aliasing_cancels(cloud, grid, counts, needed == level, agrees)
         return values, np.stack([stays, needed], 1)

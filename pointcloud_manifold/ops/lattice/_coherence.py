@@ -36,7 +36,8 @@ def is_aligned(clouds: Tensor, spacing: float) -> NDArray:
     cosines = squares[..., :-1:2] + squares[..., 1::2] - clouds.shape[1]
     cosines[:, :2, 1::2] *= 0
     pairs = squares[..., -1:] - clouds.shape[1]
-    return ((cosines > _DEVIATIONS * pairs**0.5 + 1) & (cosines > _SHARE * pairs)).any((1, 2))
+    aligned = (cosines > _DEVIATIONS * pairs**0.5 + 1) & (cosines > _SHARE * pairs)
+    return np.asarray(aligned.any((1, 2)))
 
 
 @jit(no_cfunc_wrapper=True)

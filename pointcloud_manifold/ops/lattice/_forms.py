@@ -72,7 +72,10 @@ def squared_gap(p: Tensor, q: Tensor) -> Tensor:
 
 def _form(clouds: Tensor, grid: Grid, split: int = 0) -> Form:
     """Return the metric's form or, given a `split`, that of the Hellinger distance."""
-    definitions = (functools.partial(x, grid) for x in (_hellinger if split else _gram, _apply))
+    definitions = (
+        functools.partial(_hellinger if split else _gram, grid),
+        functools.partial(_apply, grid),
+    )
     if dispatch.uses_numba(clouds):
         kernel = functools.partial(fused_pass, grid=grid, split=split)
         return Form(kernel, *definitions, max_gram=_MAX_GRAM, max_apply=_MAX_APPLY)
