@@ -1,5 +1,7 @@
 """What the points of a cloud say about its surface: how closely it is sampled, and its planes."""
 
+import functools
+
 import numpy as np
 import torch
 from scipy.spatial import KDTree
@@ -15,7 +17,12 @@ def random_subset(cloud: Tensor, count: int) -> Tensor:
     """Return at most `count` rows of clouds ``(..., n, D)``. The rows depend on n alone."""
     if (n_points := cloud.shape[-2]) <= count:
         return cloud
-    return cloud[..., np.random.default_rng(0).choice(n_points, count, replace=False), :]
+    return cloud[..., _random_rows(n_points, count), :]
+
+
+@functools.lru_cache(maxsize=64)
+def _random_rows(n_points: int, count: int) -> np.ndarray:
+    return np.random.default_rng(0).choice(n_points, count, replace=False)
 
 
 def sample_spacing(cloud: Tensor, count: int = 1024) -> float:
@@ -25,14 +32,16 @@ def sample_spacing(cloud: Tensor, count: int = 1024) -> float:
     Kernels of half this width merge into a smooth curve or surface.
     """
     points = random_subset(cloud.detach(), count).cpu().numpy()
-    points = np.unique(points, axis=0)
-    return float(np.median(KDTree(points).query(points, k=[min(5, len(points))])[0]))
+    points = points[np.lexsort(points.T)]
+    points = points[np.diff(points, axis=0, prepend=np.inf).any(1)]
+    tree = KDTree(points, balanced_tree=False)
+    return float(np.median(tree.query(points, k=[min(5, len(points))])[0]))
 
 
 def surface_weights(cloud: Tensor) -> Tensor:
     """Return matrices W ``(n, D, D)`` such that ``|gap @ W|`` counts mainly across the surface."""
     points, count = cloud.numpy(), min(_NEIGHBORS, len(cloud))
-    near = cloud[KDTree(points).query(points, np.arange(count) + 1)[1]]
+    near = cloud[KDTree(points, balanced_tree=False).query(points, np.arange(count) + 1)[1]]
     near = (near - near.mean(1, keepdim=True)).float()
     spread = near.mT @ near / near.square().sum((1, 2), keepdim=True).clamp(min=1e-36)
     identity = torch.eye(cloud.shape[1]).to(spread)

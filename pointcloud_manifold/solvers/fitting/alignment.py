@@ -17,15 +17,12 @@ from pointcloud_manifold.ops.runtime.chunks import chunks
 from pointcloud_manifold.solvers.fitting.density import (
     DensityFit,
     center_and_radius,
-    squared_hellinger,
 )
 from pointcloud_manifold.solvers.fitting.motions import free_parameters, similarity, velocity_fields
-from pointcloud_manifold.solvers.fitting.pose_search import candidate_poses, is_repeat
+from pointcloud_manifold.solvers.fitting.pose_search import candidate_poses
 
 #: The bandwidth of the refinement, in spacings of the sparser cloud, and the least one in radii.
 _BANDWIDTH, _LEAST_BANDWIDTH = 0.6, 0.05
-#: A candidate is refined if its squared Hellinger distance is at most this many times the best.
-_RIVALRY = 1.5
 #: Temporary numbers for each point of a pair.
 _ENTRIES_PER_POINT = 64
 
@@ -161,7 +158,7 @@ def _unit_poses(
     clouds: Tensor, targets: Tensor, ratios: Tensor | None, reflect: bool, translate: bool
 ) -> tuple[Tensor, ...]:
     """Return rotations, shifts and scales for clouds of unit radius. `ratios` fix the scales."""
-    turns, moves, scales = candidate_poses(clouds, targets, reflect, translate)
+    turns, moves, scales, contenders = candidate_poses(clouds, targets, reflect, translate)
     spacings = [max(map(sample_spacing, pair)) for pair in zip(clouds, targets, strict=True)]
     sigmas = (_BANDWIDTH * clouds.new_tensor(spacings)).clamp(min=_LEAST_BANDWIDTH).view(-1, 1, 1)
     if (
@@ -172,15 +169,12 @@ def _unit_poses(
     # These lengths are in each pair's own bandwidth, so that all pairs share one kernel.
     starts = (scales * clouds[:, None] @ turns.mT + moves) / sigmas[:, None]
     targets = targets / sigmas
-    costs = torch.stack([squared_hellinger(x, targets, 1.0) for x in starts.unbind(1)], 1)
-    costs[is_repeat(turns)] = torch.inf
-    rivals = costs <= _RIVALRY * costs.amin(1, keepdim=True)
-    *refined, values = _refine(
-        starts[rivals], targets[rivals.nonzero()[:, 0]], ratios is None, translate
-    )
-    costs = torch.full_like(costs, torch.inf).masked_scatter(rivals, values)
+    owners = contenders.nonzero()[:, 0]
+    *refined, values = _refine(starts[contenders], targets[owners], ratios is None, translate)
+    costs = values.new_full(contenders.shape, torch.inf).masked_scatter(contenders, values)
     best = torch.arange(len(costs)), costs.argmin(1)
-    turn, shift, growth = (x[rivals.flatten().cumsum(0).view_as(rivals)[best] - 1] for x in refined)
+    rows = contenders.flatten().cumsum(0).view_as(contenders)[best] - 1
+    turn, shift, growth = (x[rows] for x in refined)
     return (
         turn @ turns[best],
         growth * moves[best] @ turn.mT + sigmas * shift,

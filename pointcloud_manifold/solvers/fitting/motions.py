@@ -3,15 +3,18 @@
 A small similarity has the parameters (angles, shift, logarithm of the scale), in that order.
 """
 
+import functools
 import itertools
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
-def skew_basis(dim: int) -> Tensor:
-    """Return the generators ``(k, D, D)`` of the rotations."""
-    basis = torch.zeros((dim * (dim - 1) // 2, dim, dim), dtype=torch.float64, device="cpu")
+@functools.cache
+def _generators(dim: int) -> np.ndarray:
+    """Return the skew matrices ``(k, D, D)`` that generate the rotations."""
+    basis = np.zeros((dim * (dim - 1) // 2, dim, dim))
     for skew, (i, j) in zip(basis, itertools.combinations(range(dim), 2), strict=True):
         skew[j, i], skew[i, j] = 1, -1
     return basis
@@ -30,12 +33,12 @@ def velocity_fields(clouds: Tensor) -> Tensor:
     """Return how each parameter moves the points of `clouds`, as fields ``(..., k, n, D)``."""
     dim, clouds = clouds.shape[-1], clouds[..., None, :, :]
     shifts = torch.eye(dim).to(clouds)[:, None].expand(*clouds.shape[:-3], -1, *clouds.shape[-2:])
-    return torch.cat([clouds @ skew_basis(dim).to(clouds).mT, shifts, clouds], -3)
+    return torch.cat([clouds @ clouds.new_tensor(_generators(dim)).mT, shifts, clouds], -3)
 
 
 def similarity(parameters: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return rotations ``(..., D, D)``, shifts ``(..., 1, D)`` and scales ``(..., 1, 1)``."""
-    skews, identity = skew_basis(dim).to(parameters), torch.eye(dim).to(parameters)
+    skews, identity = parameters.new_tensor(_generators(dim)), torch.eye(dim).to(parameters)
     angles, shifts, logarithms = parameters.split([len(skews), dim, 1], -1)
     half = torch.tensordot(angles / 2, skews, 1)
     rotations = torch.linalg.solve(identity - half, identity + half)  # Cayley's transform

@@ -22,14 +22,19 @@ _ROUNDS = (32, 4, 8), (128, 4, 4)
 _TARGET_POINTS = 512
 #: In radii: pairs that are further apart than this get little weight.
 _REACH = 0.25
+#: A pose contends if its cost on a small sample is within this factor of the best.
+_CONTENDING = 1.6
 #: Rotation matrices that are closer than this in the Frobenius norm (20 degrees) are one pose.
 _SAME_POSE = 0.5
 
 
 def candidate_poses(
     clouds: Tensor, targets: Tensor, reflect: bool, translate: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the best rotations ``(B, k, D, D)``, shifts and scales for clouds of unit radius."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return rotations ``(B, k, D, D)``, shifts and scales for clouds of unit radius, best first.
+
+    The fourth result marks the contenders ``(B, k)``: distinct poses nearly as good as the best.
+    """
     n_clouds, _, dim = clouds.shape
     targets = random_subset(targets, _TARGET_POINTS)
     weights = torch.stack([surface_weights(target) for target in targets])
@@ -46,11 +51,13 @@ def candidate_poses(
             turn, shift, growth = similarity(step.to(clouds), dim)
             rotations, shifts = turn @ rotations, growth * shifts @ turn.mT + shift
             scales = (growth * scales).clamp(0.7, 1.4)
-        best = _best_distinct(rotations, costs / scales[..., 0, 0] ** 2, n_kept * (1 + reflect))
+        costs = costs / scales[..., 0, 0] ** 2
+        best = _best_distinct(rotations, costs, n_kept * (1 + reflect))
         rotations, shifts, scales = (
             x.take_along_dim(best[..., None, None], 1) for x in (rotations, shifts, scales)
         )
-    return rotations, shifts, scales
+    costs = costs.gather(1, best)
+    return rotations, shifts, scales, (costs <= _CONTENDING * costs[:, :1]) & ~_is_repeat(rotations)
 
 
 def _icp_step(
@@ -82,7 +89,7 @@ def _starts(dim: int, reflect: bool) -> np.ndarray:
     return np.concatenate([rotations, rotations * [-1, 1, 1][:dim]]) if reflect else rotations
 
 
-def is_repeat(rotations: Tensor) -> Tensor:
+def _is_repeat(rotations: Tensor) -> Tensor:
     """Mark the rotations ``(B, k, D, D)`` that are near an earlier one."""
     flat = rotations.flatten(2)
     return (torch.cdist(flat, flat) < _SAME_POSE).tril(-1).any(2)
@@ -91,5 +98,5 @@ def is_repeat(rotations: Tensor) -> Tensor:
 def _best_distinct(rotations: Tensor, costs: Tensor, count: int) -> Tensor:
     """Return the indices ``(B, count)`` of the cheapest poses; repeats of others come last."""
     order = costs.argsort(dim=1, stable=True)
-    repeats = is_repeat(rotations.take_along_dim(order[..., None, None], 1))
+    repeats = _is_repeat(rotations.take_along_dim(order[..., None, None], 1))
     return order.gather(1, repeats.argsort(dim=1, stable=True)[:, :count])
