@@ -24,6 +24,8 @@ from pointcloud_manifold.solvers.protocol import Metric
 _DAMPING, _MAX_DAMPING = 1e-3, 0.1
 #: Beyond this, one matrix costs as much as many evaluations of the energy.
 _MANY_DIMENSIONS = 128
+#: Up to this many nodes, a product with a dense matrix is quicker than running sums along a path.
+_FEW_NODES = 65
 #: The test for a saddle bends a path by enough to add this share to its energy in a flat space.
 _BEND = 0.03
 #: It then descends for at most this many evaluations.
@@ -133,10 +135,17 @@ class PathEnergy:
         return self._solver(_Springs.along(self.metric, self._unflatten(points)))
 
     def _solver(self, springs: _Springs) -> Callable[[Tensor, Tensor], Tensor]:
+        n_nodes, stiffness = self.paths.shape[1], springs.stiffness
+        if stiffness.shape[-1] == 1 and n_nodes <= _FEW_NODES:
+            # All coordinates respond alike, so one small matrix replaces the running sums.
+            units = torch.eye(n_nodes, dtype=stiffness.dtype, device=stiffness.device)
+            responses = springs.moves(*springs.load(units.expand(len(stiffness), -1, -1)))
+            return lambda subset, forces: responses[subset].bmm(self._unflatten(forces)).flatten(1)
+
         def solve(subset: Tensor, forces: Tensor) -> Tensor:
             own = springs
-            if len(subset) < len(springs.stiffness):
-                own = _Springs(springs.compliance[subset], springs.stiffness[subset])
+            if len(subset) < len(stiffness):
+                own = _Springs(springs.compliance[subset], stiffness[subset])
             return own.moves(*own.load(self._unflatten(forces))).flatten(1)
 
         return solve
