@@ -102,11 +102,13 @@ class _Star:
     weights: Tensor
     rtol: float
     budget: Tensor | int
+    #: L-BFGS stops when its next step would gain less than this many ``rtol**2`` of the energy.
+    tolerance: float = 1 / 8
 
     def relax(self, paths: Tensor, stall: float, patience: int = 3, first: bool = False) -> Tensor:
         """Move the centre and the paths, until their rows are paired as the solver would."""
         for _ in range(_PAIRING_ROUNDS):
-            limits = Limits(self.rtol**2 / 8, stall, patience, self.budget)
+            limits = Limits(self.tolerance * self.rtol**2, stall, patience, self.budget)
             found = StarEnergy(self.metric, paths, self.weights).minimize(limits, first)
             paths, first, self.budget = found.points, False, self.budget - found.evaluations
             if not found.converged:
@@ -155,12 +157,15 @@ def _cancel_logs(metric: Metric, star: _Star, paths: Tensor, solver: SecantSolve
         logs = velocity(metric, result, 0).gather(1, back)
         drift = float(metric.gram(centre[None], (star.weights @ logs)[None, None]))
         allowed = star.rtol**2 * (star.weights @ result.length.square())
-        stuck = drift == least  # The star was at its minimum already.
         best, least = (centre, drift) if drift < least else (best, least)
-        if drift <= allowed or stuck or not remaining:
+        if drift <= allowed or not remaining:
             break
+        if drift <= 4 * allowed:  # So little is left to gain that L-BFGS would not take a step.
+            star.tolerance /= 8
         nodes = resample(result.nodes, SECOND_SEGMENTS).take_along_dim(back[:, None], 2)
         paths = star.relax(nodes, star.rtol**2, patience=8)
+        if paths[0, 0].equal(centre):  # The star was at its minimum already.
+            break
     return best
 
 
