@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pointcloud_manifold._units import check_one_unit, stands_apart
 from pointcloud_manifold._validation import as_cloud, as_real, check_cloud_shape, check_positive
 from pointcloud_manifold.ops.runtime.chunks import chunks
 from pointcloud_manifold.ops.runtime.operators import torch_op
@@ -23,9 +24,6 @@ _SURE_GAPS = np.array([(5e3, 5e4), (1e5, 1e6), (1e10, 1e12)])
 _MIN_SETS = 16
 #: A sample of points is searched in full, and shows how many neighbours the others need.
 _SAMPLE_SIZE, _MIN_NEIGHBORS = 64, 32
-#: Clouds are taken to be in other units if their MEDs are this many times above all the rest, or
-#: below it. Thin shapes have small MEDs, and those hardly move the mean.
-_TOO_LARGE, _TOO_SMALL = 20, 100
 
 
 def med(cloud: Any) -> Tensor:
@@ -90,8 +88,8 @@ def med_bandwidth(clouds: Any, k: float = 0.5) -> float:
     Raises
     ------
     ValueError
-        If some clouds seem to be in other units than the rest: their MEDs are 20 times larger than
-        any other, or 100 times smaller. The message names one of them.
+        If some clouds seem to be in other units than the rest: their MEDs and widths are 20 times
+        larger than any other, or 100 times smaller. The message names one of them.
 
     References
     ----------
@@ -115,24 +113,9 @@ def _med_bandwidth(clouds: Tensor, k: float) -> Tensor:
         raise ValueError(
             f"clouds is empty: got batch shape {tuple(spacings.shape)}, expected one or more"
         )
-    _check_one_unit(spacings.numpy())
+    # A far outlier widens a cloud, and a dense detail lowers its MED. Other units change both.
+    check_one_unit(clouds, stands_apart(spacings.numpy()))
     return k * spacings.mean()
-
-
-def _check_one_unit(spacings: NDArray) -> None:
-    """Refuse MEDs that fall into two groups with a wide gap; a wide, even spread is accepted."""
-    ordered = np.sort(spacings, axis=None)
-    n_below = np.arange(1, len(ordered))
-    few_are_large = 2 * n_below > len(ordered)
-    limits = np.where(few_are_large, _TOO_LARGE, _TOO_SMALL)
-    for gap in np.flatnonzero(ordered[1:] > limits * ordered[:-1])[:1]:
-        odd = spacings > ordered[gap] if few_are_large[gap] else spacings <= ordered[gap]
-        first = tuple(np.argwhere(odd)[0])
-        raise ValueError(
-            f"{_name('clouds', first)} seems to be in other units: its points are "
-            f"{spacings[first]:.3g} apart, against {np.median(spacings[~odd]):.3g} in the rest "
-            f"({odd.sum()} of {odd.size} clouds differ so). Rescale them, or give a bandwidth"
-        )
 
 
 def _name(name: str, index: tuple[int, ...]) -> str:

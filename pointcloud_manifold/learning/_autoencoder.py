@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._validation import PathLike, RandomState
 from pointcloud_manifold.distances import chamfer
+from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._networks import DEFAULT_WIDTHS, NetworkSpec
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._presets import preset_parameters
 from pointcloud_manifold.learning._reconstruction import Reconstruction
-from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation, mean_bandwidth
+from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.run import start_run
 from pointcloud_manifold.nn import Augmentation
@@ -248,7 +249,7 @@ class PointCloudAutoencoder(CodeEstimator):
         spec = NetworkSpec.of(parameters, *data.shape[1:])
         with start_run(self, config, data, validation_clouds) as run:
             in_own_units = run.clouds
-            units, bandwidth = run.standardize(), mean_bandwidth(in_own_units, self.k)
+            units, bandwidth = run.standardize(), med_bandwidth(in_own_units, self.k)
             networks, n_points = spec.start(parameters, run)
             objective = Reconstruction(
                 networks, parameters, float(units.scale), bandwidth, run.fabric.world_size

@@ -21,13 +21,14 @@ from pointcloud_manifold._validation import (
     flatten_batches,
 )
 from pointcloud_manifold.distances import slicing_directions
+from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.fisher.matching import match_rows
 from pointcloud_manifold.learning._contrast import Contrast
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._networks import EmbeddingSpec
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._units import check_output
-from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation, mean_bandwidth
+from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation
 from pointcloud_manifold.learning.labels import as_classes
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.run import start_run
@@ -213,7 +214,7 @@ class WassersteinEmbedding(CodeEstimator):
             _check_batches(config.batch_size, run.clouds, run.held)
             in_own_units = run.clouds
             units, radius = run.standardize(), _mean_radius(in_own_units)
-            bandwidth = mean_bandwidth(in_own_units, k) if weight else None
+            bandwidth = med_bandwidth(in_own_units, k) if weight else None
             networks, n_points = spec.start(parameters, run)
             labels = None
             if classes is not None:

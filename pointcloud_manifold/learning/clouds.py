@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pointcloud_manifold._validation import as_cloud, check_positive
-from pointcloud_manifold.fisher import med
+from pointcloud_manifold._validation import as_cloud
 from pointcloud_manifold.nn import Augmentation
 
 #: Points are taken for no-data markers if they lie this many times as far out as all the others.
@@ -15,9 +14,6 @@ _NO_DATA_RATIO = 30
 #: In a cloud that holds one of the customary markers, this smaller ratio is enough. A scan in
 #: millimetres, or a terrain in metres, may well be a tenth of -9999 in size.
 _CUSTOMARY_MARKERS, _MARKED_RATIO = (-999, -9999, -99999, -32768, 9999, 32767, 65535), 3
-#: Clouds are taken to be in other units if they are this many times as large as all the rest, or as
-#: small. Small ones do less harm.
-_TOO_LARGE, _TOO_SMALL = 20, 100
 #: The typical radius of a data set's clouds is estimated from about this many of them.
 _RADIUS_SAMPLE = 16
 
@@ -79,33 +75,6 @@ def _radii(cloud: Any) -> tuple[np.ndarray, np.ndarray]:
     points, rows = np.unique(np.asarray(cloud, np.float64), return_index=True, axis=0)
     radii = np.abs(points - np.median(points, axis=0)).max(axis=1)
     return np.sort(radii), rows[radii.argsort()]
-
-
-def check_one_unit(clouds: Tensor) -> None:
-    """Refuse clouds ``(N, n, D)`` whose sizes fall into two groups with a wide gap between them.
-
-    The smaller group is named. Sizes that cover a wide range evenly are accepted.
-    """
-    sizes = (clouds.amax(1) - clouds.amin(1)).amax(1).numpy()
-    ordered = np.sort(sizes[sizes > 0])
-    few_are_large = 2 * np.arange(1, len(ordered)) > len(ordered)
-    ratios = np.where(few_are_large, _TOO_LARGE, _TOO_SMALL)
-    if len(gaps := np.flatnonzero(ordered[1:] / ratios > ordered[:-1])):
-        odd = (sizes > ordered[gaps[0]]) == few_are_large[gaps[0]]
-        raise ValueError(
-            f"clouds[{odd.argmax()}] seems to be in other units: it is {sizes[odd][0]:.3g} wide, "
-            f"against {np.median(sizes[~odd]):.3g} for the rest ({odd.sum()} of {len(odd)} clouds "
-            "differ so). Rescale them"
-        )
-
-
-def mean_bandwidth(clouds: Tensor, k: float) -> float:
-    """Return `k` times the mean MED of `clouds` that have passed :func:`check_one_unit`.
-
-    ``med_bandwidth`` would also refuse a cloud of the usual size whose points mostly lie in one
-    fine detail, and an estimator has no parameter for giving a bandwidth instead.
-    """
-    return check_positive(k, "k") * float(med(clouds).double().mean())
 
 
 def check_augmentation(augmentation: Any, clouds: Any) -> None:

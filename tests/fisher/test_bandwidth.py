@@ -151,3 +151,10 @@ def test_med_sees_no_copies_in_a_few_clusters(n_clusters, size, gap):
     points = np.random.default_rng(size).normal(size=(n_clusters, size, 2))
     cloud = (points + gap * np.arange(n_clusters)[:, None, None]).reshape(-1, 2)
     assert med(cloud) == pytest.approx(dense_med(cloud))
+
+
+def test_a_dense_detail_or_a_far_outlier_is_not_taken_for_other_units():
+    clouds = np.random.default_rng(0).normal(size=(6, 100, 3))
+    clouds[1, 10:] *= 1e-3
+    clouds[4, 0] = 1e5
+    assert med_bandwidth(clouds, k=1) == pytest.approx(float(med(clouds).mean()))

@@ -19,9 +19,10 @@ import torch
 from torch import Tensor, distributed
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from pointcloud_manifold._units import check_one_unit
 from pointcloud_manifold._validation import as_generator
 from pointcloud_manifold.learning._units import Units
-from pointcloud_manifold.learning.clouds import as_data_set, check_no_data_points, check_one_unit
+from pointcloud_manifold.learning.clouds import as_data_set, check_no_data_points
 from pointcloud_manifold.learning.training._checkpoint import (
     Checkpoint,
     Curves,
