@@ -46,6 +46,7 @@ class SmoothWarp(torch.nn.Module):
     slopes: Tensor  #: (c, D, r) their gradients at the control points
     stretching: Tensor  #: (r, r) the mean products of those, along one axis
 
+    @torch.inference_mode(False)  # Backward passes keep the basis, wherever it was built.
     def __init__(self, template: Tensor, controls: Tensor, weights: Tensor, spacing: Tensor):
         super().__init__()
         self.register_buffer("template", template)

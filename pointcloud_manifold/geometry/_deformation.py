@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from pointcloud_manifold._limits import check_length, check_size
@@ -13,10 +14,13 @@ from pointcloud_manifold.fisher.warp_metric import WarpMetric
 from pointcloud_manifold.geometry._backend import Array, flatten
 from pointcloud_manifold.geometry._clouds import PointCloudStatisticalManifold
 from pointcloud_manifold.geometry._latent import LatentSpace, PulledBackLatentMetric
-from pointcloud_manifold.solvers.fitting.registration import STIFFNESS, Registration
+from pointcloud_manifold.solvers.fitting.density import center_and_radius
+from pointcloud_manifold.solvers.fitting.registration import STIFFNESS, Registration, check_units
 
 #: Roughness weighs this much more in the metric than in a fit, where the data hold a warp in place.
 _METRIC_STIFFNESS = 10
+#: A cloud up to this many times larger or smaller than the template is fitted as it is.
+_DIRECT_RATIO = 2.0
 
 
 class DeformationSpace(LatentSpace):
@@ -26,7 +30,8 @@ class DeformationSpace(LatentSpace):
     :math:`b_j` that include all affine maps. Code zero is the template. Since neighbouring points
     move together, geodesics, means and walks in this space stay surfaces, and meshes and landmarks
     can be carried along. Nothing is trained: the defaults follow from the template's size and
-    sampling, in any units.
+    sampling, in any units. :meth:`encode` takes a cloud that is turned like the template and lies
+    anywhere. It refuses one that is eight times larger or smaller, as being in other units.
 
     Parameters
     ----------
@@ -116,12 +121,27 @@ class DeformationSpace(LatentSpace):
         )
         return batch.restore(moved.to(codes.device), tuple(given.shape))
 
-    def _fit(self, targets: Tensor, start: Tensor) -> Tensor:
-        template = self._registration.warp.template
-        codes = self._registration.fit(
-            targets.to(template), start.to(template), self.cloud_space.bandwidth
+    def _encode(self, targets: Tensor, start: Tensor) -> Tensor:
+        warp = self._registration.warp
+        clouds, codes = targets.to(warp.template), start.to(warp.template)
+        (centers, radii), (goals, sizes) = map(center_and_radius, (warp(codes), clouds))
+        ratios = sizes / radii
+        check_units(
+            ratios.flatten(),
+            lambda index: f"cloud {index}",
+            "the template: convert it to the template's units",
         )
-        return codes.to(start)
+        # A long shift counts as roughness, and a much larger cloud has gaps between its kernels.
+        # So such a cloud is fitted in the start's place and size, and its code is moved back.
+        far = (goals - centers).norm(dim=2, keepdim=True) > sizes
+        far |= ratios.maximum(1 / ratios) > _DIRECT_RATIO
+        scales, shifts = ratios.where(far, 1.0), far * (goals - ratios * centers)
+        codes = super()._encode((clouds - shifts) / scales, codes)
+        matrices = scales * torch.eye(clouds.shape[2]).to(codes)
+        return warp.then_affine(codes, matrices, shifts[:, 0]).to(start)
+
+    def _fit(self, targets: Tensor, start: Tensor) -> Tensor:
+        return self._registration.fit(targets, start, self.cloud_space.bandwidth)
 
 
 class _DeformationMetric(PulledBackLatentMetric):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pointcloud_manifold._validation import (
@@ -137,10 +138,13 @@ class LatentSpace(OpenSpace):
         )
         shape, given = flatten_batches(cloud=(clouds, 2), initial=(start, 1))
         targets, codes = (widen(x.detach()).clone() for x in given)
+        found = self._encode(targets, codes) if len(codes) else codes
+        return Batch(shape, given[0].dtype).restore(found)
+
+    def _encode(self, targets: Tensor, start: Tensor) -> Tensor:
         size = _ENTRIES_PER_POINT * (self.cloud_space.n_points + targets.shape[1])
-        for rows in chunks(len(codes), size, codes.device) if len(codes) else ():
-            codes[rows] = self._fit(targets[rows], codes[rows])
-        return Batch(shape, given[0].dtype).restore(codes)
+        parts = chunks(len(start), size, start.device)
+        return torch.cat([self._fit(targets[rows], start[rows]) for rows in parts])
 
     def _fit(self, targets: Tensor, start: Tensor) -> Tensor:
         def matrix(codes: Tensor, bandwidth: Any) -> Tensor:

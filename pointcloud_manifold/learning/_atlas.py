@@ -30,16 +30,11 @@ from pointcloud_manifold.learning._parameters import (
 )
 from pointcloud_manifold.learning.shapes import groupwise
 from pointcloud_manifold.learning.shapes.components import check_n_components, warp_components
-from pointcloud_manifold.learning.shapes.specimens import (
-    Specimen,
-    as_specimens,
-    check_units,
-    default_n_points,
-)
+from pointcloud_manifold.learning.shapes.specimens import Specimen, as_specimens, default_n_points
 from pointcloud_manifold.learning.tensor_file import read_file, with_prefix, write_file
 from pointcloud_manifold.solvers.fitting.density import center_and_radius
 from pointcloud_manifold.solvers.fitting.motions import free_parameters
-from pointcloud_manifold.solvers.fitting.registration import STIFFNESS, Registration
+from pointcloud_manifold.solvers.fitting.registration import STIFFNESS, Registration, check_units
 
 if TYPE_CHECKING:
     from pointcloud_manifold.geometry import DeformationSpace
@@ -67,6 +62,9 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     an average, so it favours no specimen. The components of the warps are taken under the Fisher
     metric at the mean, which hardly counts points that slide along the surface. Euclidean distances
     between scores are Fisher distances near the mean, so any statistic can be run on them.
+
+    Give a 2-D outline with its points in order, if you have that: it is then sampled along its
+    sides. Any other cloud gains points between near neighbours, which can fill a narrow part.
 
     Parameters
     ----------
@@ -105,7 +103,7 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         The Hellinger distance between each shape and its fit, from 0 to 1. Look at those that stand
         out: they may be damaged, mirrored, or of another kind.
     sizes_ : ndarray, shape (N,)
-        Each shape's RMS radius, in the data's units.
+        The RMS radius of each shape's fit, in the data's units.
 
     Examples
     --------
@@ -265,7 +263,7 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             len(specimens), groupwise.TEMPLATE_SPECIMENS
         )
         with fitted._bar(len(specimens) + n_for_template) as bar:
-            samples, radii = fitted._sample(specimens)
+            samples = fitted._sample(specimens)
             fit = functools.partial(fitted._fit_samples, advance=bar.update)
             template, warp = groupwise.find_template(
                 specimens, samples, fit, self.n_functions, options["seed"]
@@ -280,7 +278,9 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         fitted.components_, fitted._duals, variances, ratios = (x.numpy() for x in found)
         fitted.explained_variance_, fitted.explained_variance_ratio_ = variances, ratios
         fitted.mean_code_ = codes.mean(0).numpy()
-        fitted.fit_errors_, fitted.sizes_ = fits.errors.numpy(), radii.numpy()
+        # Unlike the samples, the fits have no stray points or holes to change their sizes.
+        sizes = center_and_radius(warp(fits.codes))[1].flatten() / fits.poses.scales
+        fitted.fit_errors_, fitted.sizes_ = fits.errors.numpy(), sizes.numpy()
         fitted._vertices = template.points
         fitted._triangles = (
             np.empty((0, 3), np.int64) if template.triangles is None else template.triangles
@@ -296,18 +296,21 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             total=total, desc="Fitting shapes", unit="fit", delay=1, disable=not self.progress_bar
         )
 
-    def _sample(
-        self, specimens: list[Specimen], typical: float | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Return the specimens' samples and radii, if those are near the `typical` radius."""
+    def _sample(self, specimens: list[Specimen], typical: float | None = None) -> Tensor:
+        """Return the specimens' samples, if their radii are near the `typical` one."""
         options = self._options
         samples = torch.stack([x.sample(options["n_points"], options["seed"]) for x in specimens])
         radii = center_and_radius(samples)[1].flatten()
         for specimen, radius in zip(specimens, radii.tolist(), strict=True):
             check_length(radius, f"the radius of {specimen.name}")
         if not options["scale"]:
-            check_units(specimens, radii, typical or float(radii.median()))
-        return samples, radii
+            check_units(
+                radii / (typical or radii.median()),
+                lambda index: specimens[index].name,
+                "the typical shape: convert it to the others' units, or pass scale=True to leave "
+                "size out of the study",
+            )
+        return samples
 
     def _fit_samples(
         self, warp: SmoothWarp, samples: Tensor, aligned: bool, advance: Callable[[int], object]
@@ -321,7 +324,7 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         check_is_fitted(self)
         specimens = as_specimens(shapes, self._warp.template.shape[1])
         with self._bar(len(specimens)) as bar:
-            samples, _ = self._sample(specimens, float(np.median(self.sizes_)))
+            samples = self._sample(specimens, float(np.median(self.sizes_)))
             return self._fit_samples(self._warp, samples, False, bar.update)
 
     def _codes(self, fits: groupwise.Fits) -> Tensor:

@@ -45,10 +45,26 @@ def test_code_zero_is_the_template_and_warp_agrees_with_decode(curves):
     assert space.warp(np.stack([code] * 3), template[0]).shape == (3, 2)
 
 
-def test_far_and_larger_targets_are_reached(curves):
+@pytest.mark.parametrize(("size", "offset"), [(1.7, [6, -4]), (1.7, [5e5, 5e6]), (5, 0), (0.2, 60)])
+def test_far_and_larger_targets_are_reached(curves, size, offset):
     space, _ = curves
-    target = 1.7 * outline(1.5, 0.3, 800) + [6, -4]
-    assert KDTree(target).query(space.decode(space.encode(target)))[0].max() < 0.04
+    target = size * outline(1.5, 0.3, 800) + offset
+    assert KDTree(target).query(space.decode(space.encode(target)))[0].max() < 0.023 * size
+
+
+@pytest.mark.parametrize("unit", [1e-3, 25.4])
+def test_a_cloud_in_other_units_is_named(curves, unit):
+    with pytest.raises(ValueError, match=r"cloud 1 is .* times as large as the template"):
+        curves[0].encode(np.stack([outline(), unit * outline()]))
+
+
+def test_a_space_is_built_and_used_in_inference_mode(curves):
+    with torch.inference_mode():
+        space = pcm.DeformationSpace(outline(1.5, 0.3, 80))
+        code = np.asarray(space.encode(outline(1.8, 0.0, 110)))
+        length = float(space.metric.dist(0 * code, code))
+    np.testing.assert_allclose(code, curves[1], atol=1e-4)
+    assert length == pytest.approx(float(curves[0].metric.dist(0 * code, code)), rel=1e-3)
 
 
 @pytest.mark.parametrize(("unit", "offset"), [(1e-6, 0), (1e3, 5e6)])

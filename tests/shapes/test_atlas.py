@@ -3,7 +3,9 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 import trimesh
+from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 from sklearn.base import clone
 from sklearn.linear_model import LinearRegression
@@ -150,6 +152,36 @@ def test_flat_and_symmetric_shapes_in_space():
     assert abs(np.corrcoef(scores[:, 0], radii)[0, 1]) > 0.999
 
 
+def test_a_coarse_outline_among_fine_ones_is_not_filled_in():
+    counts = [120, 16, 120, 120, 20, 120, 120]
+    atlas = new_atlas(1)
+    scores = atlas.fit_transform([outline(x, 0.3, n) for x, n in zip(LENGTHS, counts, strict=True)])
+    assert abs(np.corrcoef(scores[:, 0], LENGTHS)[0, 1]) > 0.99
+    assert atlas.fit_errors_.max() < 0.1
+
+
+def test_rows_are_not_joined_to_a_stray_point_or_to_a_second_loop():
+    def rings(length):
+        return np.r_[outline(length, 0.3, 100), 0.4 * outline(length, 0.3, 40)]
+
+    atlas = new_atlas(1, align=False).fit([rings(length) for length in LENGTHS[:3]])
+    dense = outline(LENGTHS[:3].mean(), 0.3, 1000)
+    truth, mean = np.r_[dense, 0.4 * dense], atlas.mean_
+    assert KDTree(truth).query(mean - mean.mean(0) + rings(1.37).mean(0))[0].max() < 0.1
+
+    shapes = [np.r_[OUTLINES[0], OUTLINES[0][:1] + 2], *OUTLINES[:4]]
+    scores = new_atlas().fit_transform(shapes)
+    assert np.linalg.norm(scores[0] - scores[1]) < 0.15 * pdist(scores[1:]).mean()
+
+
+def test_stray_points_hardly_change_a_size():
+    cloud = outline(1.5, 0.3, 200)
+    strays = np.random.default_rng(0).uniform(-3.5, 3.5, (10, 2))
+    sizes = new_atlas(1).fit([cloud, np.r_[cloud, strays], OUTLINES[0]]).sizes_
+    of_points = np.linalg.norm(np.r_[cloud, strays].std(0)) / np.linalg.norm(cloud.std(0))
+    assert abs(sizes[1] / sizes[0] - 1) < (of_points - 1) / 4
+
+
 def test_a_folder_of_meshes_goes_in_whole_and_errors_name_the_file(tmp_path):
     for index, (vertices, triangles) in enumerate(MESHES[:3]):
         pcm.datasets.write_mesh(
@@ -165,6 +197,14 @@ def test_it_is_a_scikit_learn_transformer(flat):
     pipeline = make_pipeline(clone(flat[0]), LinearRegression()).fit(OUTLINES[:-1], LENGTHS[:-1])
     assert pipeline.predict(OUTLINES[-1:]) == pytest.approx(LENGTHS[-1], abs=0.03)
     assert list(flat[0].get_feature_names_out()) == ["shapeatlas0", "shapeatlas1"]
+
+
+def test_it_works_in_inference_mode(flat):
+    with torch.inference_mode():
+        atlas = new_atlas()
+        np.testing.assert_allclose(atlas.fit_transform(OUTLINES), flat[1], atol=1e-3)
+    np.testing.assert_allclose(atlas.transform(OUTLINES[:1]), flat[1][:1], atol=1e-3)
+    assert atlas.space_.encode(atlas.mean_).shape == atlas.mean_code_.shape
 
 
 def test_a_saved_or_pickled_atlas_is_the_same(fitted, tmp_path):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from pointcloud_manifold import datasets
@@ -17,8 +18,12 @@ _DEFAULT_POINTS = {2: 300, 3: 1000}
 #: A mesh first becomes a cloud with this many points for each of its sample, so that meshes and
 #: clouds are thinned alike.
 _MESH_OVERSAMPLING = 4
-#: A specimen that is this many times larger or smaller than the median is taken for other units.
-_UNITS_RATIO = 8.0
+#: An outline is no longer than this many times the sum of its points' spacings.
+_OUTLINE_LENGTH = 1.25
+#: A step of this many spacings is long, and so is a detour of this many mean steps.
+_LONG = 4.0
+#: The fewest points that make a loop of their own, and no mere kink in an outline.
+_LOOP_POINTS = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,11 @@ class Specimen:
                 points = datasets.sample_mesh(
                     points, self.triangles, count, even=False, random_state=seed
                 )
+            elif _is_outline(points):
+                # Without the rows' order, new points would also fill the narrow parts of a shape.
+                steps = _steps(points)
+                closed = bool(steps[-1] <= 2 * steps[:-1].max())
+                return torch.from_numpy(datasets.resample_curve(points, n_points, closed=closed))
             points = datasets.resample(points, n_points, seed)
         except ValueError as error:
             raise ValueError(f"{self.name} cannot be sampled: {error}") from error
@@ -54,6 +64,28 @@ class Specimen:
         sides = np.sort(triangles[:, [[0, 1], [1, 2], [2, 0]]].reshape(-1, 2), axis=1)
         n_edges = len(np.unique(sides @ [len(self.points), 1]))
         return len(np.unique(triangles)) - n_edges + len(triangles)
+
+
+def _is_outline(points: np.ndarray) -> bool:
+    """Return whether the rows of a cloud follow one curve in the plane, without stray points."""
+    points = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
+    if points.shape[1] != 2 or len(points) < 3:
+        return False
+    distances, near = KDTree(points).query(points, k=3)
+    spacings, steps = distances[:, -1], _steps(points)
+    if steps[:-1].sum() > _OUTLINE_LENGTH * spacings.sum():
+        return False
+    detours = steps + np.roll(steps, -1) - _steps(points, 2)
+    # A long step is a straight side, unless it leaves a loop: a run of short steps that has closed.
+    is_long, rows = steps > _LONG * spacings, np.arange(len(points))
+    starts = np.maximum.accumulate(rows * np.roll(is_long, 1))
+    closes = (near == starts[:, None]).any(1) & (rows - starts >= _LOOP_POINTS)
+    return not (is_long & closes)[:-1].any() and detours.max() <= _LONG * steps.mean()
+
+
+def _steps(points: np.ndarray, rows: int = 1) -> np.ndarray:
+    """Return the distance from each point to the one so many `rows` on, around the end."""
+    return np.linalg.norm(np.roll(points, -rows, axis=0) - points, axis=1)
 
 
 def as_specimens(shapes: Any, dim: int | None = None) -> list[Specimen]:
@@ -94,14 +126,3 @@ def default_n_points(specimens: list[Specimen]) -> int:
     most = _DEFAULT_POINTS[specimens[0].points.shape[1]]
     counts = [len(x.points) if x.triangles is None else most for x in specimens]
     return min(most, int(np.median(counts)))
-
-
-def check_units(specimens: list[Specimen], radii: Tensor, typical: float) -> None:
-    """Refuse a specimen that is so far from the `typical` radius that its units must differ."""
-    ratios = radii.flatten() / typical
-    index = int(ratios.log().abs().argmax())
-    if not 1 / _UNITS_RATIO < ratios[index] < _UNITS_RATIO:
-        raise ValueError(
-            f"{specimens[index].name} is {ratios[index]:.3g} times as large as the typical shape: "
-            "convert it to the others' units, or pass scale=True to leave size out of the study"
-        )

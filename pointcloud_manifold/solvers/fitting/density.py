@@ -101,6 +101,7 @@ def center_and_radius(clouds: Tensor) -> tuple[Tensor, Tensor]:
     return center, (weights * (clouds - center).square()).sum((1, 2), keepdim=True).sqrt()
 
 
+@torch.inference_mode(False)
 def fit_coarse_to_fine(
     model: Callable[[Tensor], tuple[Tensor, Tensor | float]],
     matrix: Callable[[Tensor, Any], Tensor],

@@ -1,5 +1,6 @@
 """Fit smooth warps of a template to clouds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -17,6 +18,8 @@ STIFFNESS = 3e-3
 _FOLD_WEIGHT, _LEAST_STRETCH = 10.0, 0.5
 #: A fit stops when a step promises less than this share of the cost.
 _TOLERANCE = 5e-3
+#: A shape that is this many times larger or smaller than expected is taken for other units.
+_UNITS_RATIO = 8.0
 
 
 @dataclass
@@ -55,3 +58,14 @@ class Registration:
             matrix = rough_matrix(self.warp, torch.zeros_like(codes[0]), form, self.stiffness)
             self._matrices[bandwidth] = matrix[None]
         return self._matrices[bandwidth]
+
+
+def check_units(ratios: Tensor, name: Callable[[int], str], than: str) -> None:
+    """Refuse a shape whose size is so far from the expected one that its units must differ.
+
+    `ratios` ``(B,)`` are the sizes over the expected ones. The error begins with the `name` of the
+    shape's index, and ends with `than`: what it was compared with, and what to do.
+    """
+    index = int(ratios.log().abs().argmax())
+    if not 1 / _UNITS_RATIO < ratios[index] < _UNITS_RATIO:
+        raise ValueError(f"{name(index)} is {ratios[index]:.3g} times as large as {than}")
