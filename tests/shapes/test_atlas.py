@@ -152,10 +152,12 @@ def test_flat_and_symmetric_shapes_in_space():
     assert abs(np.corrcoef(scores[:, 0], radii)[0, 1]) > 0.999
 
 
-def test_a_coarse_outline_among_fine_ones_is_not_filled_in():
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_coarse_outline_among_fine_ones_is_not_filled_in(shuffled):
     counts = [120, 16, 120, 120, 20, 120, 120]
-    atlas = new_atlas(1)
-    scores = atlas.fit_transform([outline(x, 0.3, n) for x, n in zip(LENGTHS, counts, strict=True)])
+    shapes = [outline(x, 0.3, n) for x, n in zip(LENGTHS, counts, strict=True)]
+    atlas, rng = new_atlas(1), np.random.default_rng(0)
+    scores = atlas.fit_transform([rng.permutation(x) if shuffled else x for x in shapes])
     assert abs(np.corrcoef(scores[:, 0], LENGTHS)[0, 1]) > 0.99
     assert atlas.fit_errors_.max() < 0.1
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse.csgraph import depth_first_order, minimum_spanning_tree
 from scipy.spatial import KDTree
+from sklearn.neighbors import kneighbors_graph
 from torch import Tensor
 
 from pointcloud_manifold import datasets
@@ -24,6 +26,8 @@ _OUTLINE_LENGTH = 1.25
 _LONG = 4.0
 #: The fewest points that make a loop of their own, and no mere kink in an outline.
 _LOOP_POINTS = 8
+#: The next point along an outline is sought among this many nearest ones.
+_NEIGHBORS = 10
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,11 @@ class Specimen:
                 points = datasets.sample_mesh(
                     points, self.triangles, count, even=False, random_state=seed
                 )
-            elif _is_outline(points):
-                # Without the rows' order, new points would also fill the narrow parts of a shape.
-                steps = _steps(points)
+            elif (outline := _as_outline(points)) is not None:
+                # Without an order, new points would also fill the narrow parts of a shape.
+                steps = _steps(outline)
                 closed = bool(steps[-1] <= 2 * steps[:-1].max())
-                return torch.from_numpy(datasets.resample_curve(points, n_points, closed=closed))
+                return torch.from_numpy(datasets.resample_curve(outline, n_points, closed=closed))
             points = datasets.resample(points, n_points, seed)
         except ValueError as error:
             raise ValueError(f"{self.name} cannot be sampled: {error}") from error
@@ -66,11 +70,27 @@ class Specimen:
         return len(np.unique(triangles)) - n_edges + len(triangles)
 
 
+def _as_outline(points: np.ndarray) -> np.ndarray | None:
+    """Return the points of a 2-D cloud in their order along one curve, or None if there is none."""
+    if points.shape[1] != 2:
+        return None
+    distinct = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
+    if len(distinct) < 3:
+        return None
+    if _is_outline(distinct):
+        return points
+    # Shuffled points of a curve have a spanning tree without branches.
+    count = min(_NEIGHBORS, len(distinct) - 1)
+    tree = minimum_spanning_tree(kneighbors_graph(distinct - distinct[0], count, mode="distance"))
+    degrees = np.bincount(np.concatenate(tree.nonzero()))
+    if tree.nnz < len(distinct) - 1 or degrees.max() > 2:
+        return None
+    chain = distinct[depth_first_order(tree, degrees.argmin(), directed=False)[0]]
+    return chain if _is_outline(chain) else None
+
+
 def _is_outline(points: np.ndarray) -> bool:
-    """Return whether the rows of a cloud follow one curve in the plane, without stray points."""
-    points = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
-    if points.shape[1] != 2 or len(points) < 3:
-        return False
+    """Return whether the rows of distinct `points` follow one curve, without stray points."""
     distances, near = KDTree(points).query(points, k=3)
     spacings, steps = distances[:, -1], _steps(points)
     if steps[:-1].sum() > _OUTLINE_LENGTH * spacings.sum():
