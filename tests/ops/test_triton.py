@@ -88,12 +88,13 @@ def test_the_kernels_compile_without_spills(monkeypatch, tmp_path, capability, d
         assert re.search(r"STACK:(\d+)", usage)[1] == "0", f"{kernel.name} spills: {usage}"
 
 
-@pytest.mark.parametrize("fault", ["differs", "cannot compile"])
+@pytest.mark.parametrize("fault", ["differs", "stops after 64 points", "cannot compile"])
 def test_a_faulty_kernel_is_reported_once_and_torch_stands_in(monkeypatch, use_torch_path, fault):
     def nearest(queries, targets):
         if fault == "cannot compile":
             raise RuntimeError("Failed to find C compiler")
-        return (torch.zeros(queries.shape[:2], dtype=torch.int64),)
+        seen = targets[:, : 1 if fault == "differs" else 64]
+        return (torch.cdist(queries.double(), seen.double()).argmin(2),)
 
     a, b = torch.rand(2, 3, 30, 3, generator=torch.Generator().manual_seed(0))
     expected = pcm.distances.chamfer(a, b)

@@ -23,6 +23,9 @@ _wants_triton = ContextVar("wants_triton", default=True)
 #: The variants of Triton kernels that passed their check, and the devices where one failed.
 _checked: set[tuple] = set()
 _faulty: set[torch.device] = set()
+#: The clouds of the check have more points than a kernel takes at a time, so that its loops repeat.
+#: They fill a cube with this diagonal, so that they have near neighbours in any dimension.
+_CHECK_POINTS, _CHECK_DIAGONAL = 70, 10
 
 
 def uses_numba(tensor: Tensor) -> bool:
@@ -61,8 +64,9 @@ def run_triton(name: str, options: tuple, plain: Kernel, *tensors: Tensor) -> tu
 
     if variant not in _checked and device not in _faulty:
         generator = torch.Generator().manual_seed(0)
-        shapes = [(*[2] * (x.ndim - 2), 20, x.shape[-1]) for x in tensors]
-        draws = (6 * torch.rand(shape, generator=generator, device="cpu") for shape in shapes)
+        side = _CHECK_DIAGONAL / tensors[0].shape[-1] ** 0.5
+        shapes = [(*[2] * (x.ndim - 2), _CHECK_POINTS, x.shape[-1]) for x in tensors]
+        draws = (side * torch.rand(shape, generator=generator, device="cpu") for shape in shapes)
         small = [draw.to(x) for draw, x in zip(draws, tensors, strict=True)]
         expected = plain(*small)
         try:
