@@ -131,7 +131,8 @@ def _nodes(block, size, count, spacing, dtype):
 @triton.jit
 def _hermite(u, reach):
     """Return the Gaussian, cut off at `reach`, times the first three Hermite polynomials."""
-    value = tl.where(tl.abs(u) > reach, 0, tl.exp(u * u * -0.5))
+    limit = tl.full((), reach, u.dtype)  # Triton 3.6 would compare with `reach` in float32.
+    value = tl.where(tl.abs(u) > limit, 0, tl.exp(u * u * -0.5))
     return value, value * u, value * (u * u - 1)
 
 
