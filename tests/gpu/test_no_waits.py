@@ -147,6 +147,8 @@ def test_a_cuda_graph_replays_on_new_clouds(cuda_target, make_loss):
 @pytest.mark.parametrize("cuda_target", ["cuda_triton"], indirect=True)
 def test_a_loss_compiles_as_one_graph(cuda_target, make_loss):
     inputs, eager = clouds_on("cuda"), make_loss()
+    torch.compiler.reset()  # The regularizers share a function, and so its limit on compilations.
     compiled = torch.compile(make_loss(), fullgraph=True)
-    for _ in range(2):
-        assert_same(with_gradients(compiled, *inputs), with_gradients(eager, *inputs))
+    with cuda_target.selected():
+        for _ in range(2):
+            assert_same(with_gradients(compiled, *inputs), with_gradients(eager, *inputs))

@@ -50,7 +50,8 @@ def test_a_latent_geodesic_is_that_of_the_cpu(cuda_target, monkeypatch, precisio
 @pytest.mark.parametrize("cuda_target", ["cuda_triton"], indirect=True)
 def test_a_latent_geodesic_waits_once_an_iteration(cuda_target):
     job = solve(Folding(), "cuda")
-    job()
+    with cuda_target.selected():
+        job()
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
