@@ -178,4 +178,5 @@ def _slopes(controls: Tensor, spacing: Tensor) -> Tensor:
 
 def _combine(basis: Tensor, codes: Tensor) -> Tensor:
     """Return the sums ``(B, m, D)`` of `basis` ``(m, r)``, by one matrix product for all codes."""
-    return (codes.unflatten(1, (basis.shape[1], -1)).mT @ basis.T).mT
+    vectors = codes.unflatten(1, (basis.shape[1], -1))
+    return torch.einsum("mr,brd->bmd", basis, vectors)

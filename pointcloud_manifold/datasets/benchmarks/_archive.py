@@ -1,7 +1,6 @@
 """Whole data sets in NPZ files."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -66,14 +65,19 @@ def _load(path: Path, up_axis: int | None) -> CloudSet:
     if (suffix := path.suffix.lower()) == ".npy":
         raise ValueError(f"{path}: expected an NPZ file, got {suffix}: save it with numpy.savez")
     with naming(path), path.open("rb") as file, open_npz(file) as archive:
+
+        def read(key: str) -> np.ndarray:
+            try:
+                return read_array(lambda: archive[key])
+            except ValueError as error:
+                raise ValueError(f"{key!r}: {error}") from error
+
         found = archive.files
         names = ["points"] if "points" in found else [key for key in found if key not in _KEYS]
         if len(names) != 1:
             raise ValueError(f"expected an array named 'points', got {found}")
-        points = stored_points(read_array(lambda: archive[names[0]]), names[0])
-        arrays = {
-            key: read_array(partial(archive.__getitem__, key)) for key in _KEYS if key in found
-        }
+        points = stored_points(read(names[0]), names[0])
+        arrays = {key: read(key) for key in _KEYS if key in found}
         if (labels := arrays.get("labels")) is not None:
             arrays["labels"] = labels[:, 0] if labels.shape[1:] == (1,) else labels
             if labels.dtype.kind in "US":

@@ -22,7 +22,11 @@ from pointcloud_manifold.solvers.fitting.motions import free_parameters, similar
 from pointcloud_manifold.solvers.fitting.pose_search import candidate_poses
 
 #: The bandwidth of the refinement, in spacings of the sparser cloud, and the least one in radii.
-_BANDWIDTH, _LEAST_BANDWIDTH = 0.6, 0.05
+_BANDWIDTH, _LEAST_BANDWIDTH = 0.45, 0.05
+#: The spacing is that of at most this many points.
+_SPACING_POINTS = 512
+#: The refinement stops when a step promises less than this share of the cost.
+_TOLERANCE = 5e-3
 #: Temporary numbers for each point of a pair.
 _ENTRIES_PER_POINT = 64
 
@@ -159,7 +163,10 @@ def _unit_poses(
 ) -> tuple[Tensor, ...]:
     """Return rotations, shifts and scales for clouds of unit radius. `ratios` fix the scales."""
     turns, moves, scales, contenders = candidate_poses(clouds, targets, reflect, translate)
-    spacings = [max(map(sample_spacing, pair)) for pair in zip(clouds, targets, strict=True)]
+    spacings = [
+        max(sample_spacing(x, _SPACING_POINTS) for x in pair)
+        for pair in zip(clouds, targets, strict=True)
+    ]
     sigmas = (_BANDWIDTH * clouds.new_tensor(spacings)).clamp(min=_LEAST_BANDWIDTH).view(-1, 1, 1)
     if (
         ratios is not None
@@ -206,5 +213,5 @@ def _refine(clouds: Tensor, targets: Tensor, scale: bool, translate: bool) -> tu
     fields = velocity_fields(clouds) * free[:, None, None]
     matrices = FisherForm(n_points, dim, 1.0).fixed().gram(clouds, fields.float())
     fit = DensityFit(model, lambda rows, _: matrices[rows], targets, 1.0)
-    found = fit.solve(clouds.new_zeros((n_clouds, len(free))))
+    found = fit.solve(clouds.new_zeros((n_clouds, len(free))), _TOLERANCE)
     return *similarity(found.points, dim), found.values

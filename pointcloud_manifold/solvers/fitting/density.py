@@ -32,7 +32,7 @@ _RATIO = 3.5
 #: rounding in single precision can take from its eigenvalues.
 _DAMPING = 2e-7
 #: A fit stops when a step promises less than this share of the cost; at coarse levels, sooner.
-TOLERANCE, _ROUGH_TOLERANCE = 5e-4, 1.5e-2
+TOLERANCE, _ROUGH_TOLERANCE = 5e-4, 4e-2
 _MAX_EVALUATIONS = 100
 
 

@@ -17,7 +17,7 @@ STIFFNESS = 3e-3
 #: stretch. That keeps it from folding the surface.
 _FOLD_WEIGHT, _LEAST_STRETCH = 10.0, 0.5
 #: A fit stops when a step promises less than this share of the cost.
-_TOLERANCE = 5e-3
+_TOLERANCE = 1.5e-2
 #: A shape that is this many times larger or smaller than expected is taken for other units.
 _UNITS_RATIO = 8.0
 
