@@ -47,8 +47,8 @@ def sliced_wasserstein(
         In place of those. They are scaled to length one.
     random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=0
         By default every call has the same directions. In a loss, pass a generator. In a compiled
-        graph or a CUDA graph, which cannot hold one, pass `directions` that ``torch.randn`` draws on
-        the clouds' device.
+        graph or a CUDA graph, which cannot hold one, pass `directions` that ``torch.randn`` draws
+        on the clouds' device.
 
     Returns
     -------
