@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pointcloud_manifold._units import check_one_unit, stands_apart
 from pointcloud_manifold._validation import as_cloud, as_real, check_cloud_shape, check_positive
+from pointcloud_manifold.fisher.spacing import distinct_rows
 from pointcloud_manifold.ops.runtime.chunks import chunks
 from pointcloud_manifold.ops.runtime.operators import torch_op
 
@@ -127,7 +128,7 @@ def _med(cloud: Tensor, name: str) -> Tensor:
     array = as_cloud(cloud, name).cpu().numpy()
     medians = np.empty(array.shape[:-2])
     for index in np.ndindex(medians.shape):
-        points = _distinct_rows(array[index])
+        points = distinct_rows(array[index])
         if len(points) == 1:
             n_points = array.shape[-2]
             cause = "a single point" if n_points == 1 else f"{n_points} points, all identical"
@@ -136,11 +137,6 @@ def _med(cloud: Tensor, name: str) -> Tensor:
             )
         medians[index] = _spacing(points.astype(float))
     return torch.from_numpy(medians).to(cloud.device, cloud.dtype)
-
-
-def _distinct_rows(points: NDArray) -> NDArray:
-    points = points[np.lexsort(points.T)]
-    return points[np.r_[True, (points[1:] != points[:-1]).any(axis=1)]]
 
 
 def _spacing(points: NDArray) -> float:

@@ -4,8 +4,9 @@ import functools
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
+
+# SciPy's spatial module is slow to import, so the functions that need it import it themselves.
 
 #: The neighbours that give a point its tangent plane.
 _NEIGHBORS = 10
@@ -25,21 +26,29 @@ def _random_rows(n_points: int, count: int) -> np.ndarray:
     return np.random.default_rng(0).choice(n_points, count, replace=False)
 
 
+def distinct_rows(points: np.ndarray) -> np.ndarray:
+    """Return each of `points` ``(n, D)`` once, in sorted order."""
+    points = points[np.lexsort(points.T)]
+    return points[np.r_[True, (points[1:] != points[:-1]).any(axis=1)]]
+
+
 def sample_spacing(cloud: Tensor, count: int = 1024) -> float:
     """Return the median distance to the fourth neighbour, among at most `count` distinct points.
 
     Unlike the distance to the nearest neighbour, it is about the same for random and even samples.
     Kernels of half this width merge into a smooth curve or surface.
     """
-    points = random_subset(cloud.detach(), count).cpu().numpy()
-    points = points[np.lexsort(points.T)]
-    points = points[np.diff(points, axis=0, prepend=np.inf).any(1)]
+    from scipy.spatial import KDTree
+
+    points = distinct_rows(random_subset(cloud.detach(), count).cpu().numpy())
     tree = KDTree(points, balanced_tree=False)
     return float(np.median(tree.query(points, k=[min(5, len(points))])[0]))
 
 
 def surface_weights(cloud: Tensor) -> Tensor:
     """Return matrices W ``(n, D, D)`` such that ``|gap @ W|`` counts mainly across the surface."""
+    from scipy.spatial import KDTree
+
     points, count = cloud.numpy(), min(_NEIGHBORS, len(cloud))
     near = cloud[KDTree(points, balanced_tree=False).query(points, np.arange(count) + 1)[1]]
     near = (near - near.mean(1, keepdim=True)).float()
