@@ -12,11 +12,11 @@ from pointcloud_manifold._validation import PathLike, RandomState
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.learning._estimator import CodeEstimator
-from pointcloud_manifold.learning._networks import DEFAULT_WIDTHS, NetworkSpec
 from pointcloud_manifold.learning._parameters import keep_arguments
-from pointcloud_manifold.learning._presets import preset_parameters
-from pointcloud_manifold.learning._reconstruction import Reconstruction
 from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation
+from pointcloud_manifold.learning.recipes.networks import DEFAULT_WIDTHS, NetworkSpec
+from pointcloud_manifold.learning.recipes.presets import preset_parameters
+from pointcloud_manifold.learning.recipes.reconstruction import Reconstruction
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.run import start_run
 from pointcloud_manifold.nn import Augmentation

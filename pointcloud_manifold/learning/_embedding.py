@@ -23,13 +23,13 @@ from pointcloud_manifold._validation import (
 from pointcloud_manifold.distances import slicing_directions
 from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.fisher.matching import match_rows
-from pointcloud_manifold.learning._contrast import Contrast
 from pointcloud_manifold.learning._estimator import CodeEstimator
-from pointcloud_manifold.learning._networks import EmbeddingSpec
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._units import check_output
 from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation
 from pointcloud_manifold.learning.labels import as_classes
+from pointcloud_manifold.learning.recipes.contrast import Contrast
+from pointcloud_manifold.learning.recipes.embedding_networks import EmbeddingSpec
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.run import start_run
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss

@@ -14,9 +14,13 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import PathLike, as_shaped
-from pointcloud_manifold.learning._networks import NetworkSpec, check_module_argument, load_weights
 from pointcloud_manifold.learning._parameters import parameters_as_json, parameters_from_json
 from pointcloud_manifold.learning._units import DecoderInUnits, EncoderInUnits, Units
+from pointcloud_manifold.learning.recipes.networks import (
+    NetworkSpec,
+    check_module_argument,
+    load_weights,
+)
 from pointcloud_manifold.learning.tensor_file import read_file, with_prefix, write_file
 from pointcloud_manifold.nn import Augmentation
 

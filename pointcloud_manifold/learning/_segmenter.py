@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from pointcloud_manifold._limits import check_size
 from pointcloud_manifold._validation import PathLike, RandomState
-from pointcloud_manifold.learning._networks import check_module_argument, load_weights
 from pointcloud_manifold.learning._parameters import (
     from_json,
     keep_arguments,
@@ -25,6 +24,7 @@ from pointcloud_manifold.learning._units import EncoderInUnits, Units, check_out
 from pointcloud_manifold.learning.clouds import as_data_set
 from pointcloud_manifold.learning.evaluation.part_scores import part_iou
 from pointcloud_manifold.learning.labels import as_classes, as_labels, as_parts, positions
+from pointcloud_manifold.learning.recipes.networks import check_module_argument, load_weights
 from pointcloud_manifold.learning.tensor_file import read_file, with_prefix, write_file
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
 from pointcloud_manifold.learning.training.objective import Objective, Step

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pointcloud_manifold.distances import chamfer
-from pointcloud_manifold.learning._reconstruction import reconstruction_loss
+from pointcloud_manifold.learning.recipes.reconstruction import reconstruction_loss
 
 
 def test_without_evenness_it_is_the_chamfer_distance(path):

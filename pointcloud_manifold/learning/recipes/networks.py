@@ -14,18 +14,14 @@ from pointcloud_manifold.learning.training.objective import seeded_torch
 from pointcloud_manifold.learning.training.run import Run
 from pointcloud_manifold.nn import (
     ARCHITECTURES,
-    FoldingNetDecoder,
-    FoldingNetEncoder,
     MLPDecoder,
     PointNetEncoder,
-    SharedMLPEncoder,
     make_networks,
 )
 from pointcloud_manifold.nn.networks.layers import check_widths
 
 DEFAULT_WIDTHS = (256, 512)
 
-_EMBEDDING_ENCODERS: dict[str, Any] = {"mlp": SharedMLPEncoder, "foldingnet": FoldingNetEncoder}
 #: torch's initial weights shrink a signal at each ReLU layer, leaving all codes nearly equal.
 _ENCODER_GAIN = 2.0
 
@@ -113,24 +109,6 @@ class NetworkSpec(NamedTuple):
                     shape = (len(batch), "n_points", self.ambient_dim)
                     size = _try(decoder, "decoder", codes, shape).shape[1]
         return (encoder, decoder), size
-
-
-class EmbeddingSpec(NetworkSpec):
-    """The same for a Wasserstein embedding, which has other architectures."""
-
-    def _check(self) -> None:
-        check_choice(self.architecture, "architecture", _EMBEDDING_ENCODERS)
-        check_widths(self.decoder_widths, "decoder_widths", allow_empty=False)
-        if "decoder" in self.own and not self.n_points:
-            raise ValueError("reconstruction_weight must be positive to train a decoder, got 0")
-
-    def _built_in(self, generator: torch.Generator) -> dict[str, nn.Module]:
-        sizes = (self.latent_dim, self.n_points, self.ambient_dim)
-        encoder = _EMBEDDING_ENCODERS[self.architecture](*sizes[::2], generator=generator)
-        if not self.n_points:
-            return {"encoder": encoder, "decoder": nn.Identity()}
-        decoder = FoldingNetDecoder(*sizes, widths=self.decoder_widths, generator=generator)
-        return {"encoder": encoder, "decoder": decoder}
 
 
 def _try(network: nn.Module, name: str, inputs: Tensor, expected: tuple[Any, ...]) -> Tensor:

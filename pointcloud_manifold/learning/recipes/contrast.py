@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import RandomState
-from pointcloud_manifold.learning._reconstruction import reconstruction_loss
+from pointcloud_manifold.learning.recipes.reconstruction import reconstruction_loss
 from pointcloud_manifold.learning.training.objective import Objective, Step, seeded_torch
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss, SharedMLPEncoder
 

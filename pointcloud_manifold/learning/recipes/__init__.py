@@ -1,0 +1,1 @@
+"""What each estimator trains: its networks, their initial weights, and its loss."""
