@@ -5,6 +5,7 @@ from . import learning as learning
 from . import nn as nn
 from . import plot as plot
 from . import solvers as solvers
+from ._progress import progress_bars as progress_bars
 from .geometry import DeformationSpace as DeformationSpace
 from .geometry import InfoRiemannianMetric as InfoRiemannianMetric
 from .geometry import LatentSpace as LatentSpace
