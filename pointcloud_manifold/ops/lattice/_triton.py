@@ -206,15 +206,16 @@ def integrate_kernel(
     n_x: tl.constexpr = (side_x + depth - 1) // depth
     n_y: tl.constexpr = (side_y + _SIDE - 1) // _SIDE
     n_blocks: tl.constexpr = n_x * n_y * ((window + _SIDE - 2) // _SIDE)
-    for index in range(tl.program_id(0), tl.load(n_cells) * n_blocks, tl.num_programs(0)):
-        job = tl.cast(index, tl.int32)
-        cell = tl.load(cells + job // n_blocks)
+    n_jobs = tl.load(n_cells).to(tl.int64) * n_blocks  # A wide window has thousands of blocks.
+    for index in range(tl.program_id(0), n_jobs, tl.num_programs(0)):
+        job = tl.cast(index, tl.int64)
+        cell, block = tl.load(cells + job // n_blocks), (job % n_blocks).to(tl.int32)
         cloud = (cell >> dim) // n_points
         direction = cloud * m + tl.program_id(1)
         shift = (direction - cloud).to(tl.int64) * n_points  # From a point's row to its vector's.
-        node_x = _nodes(job % n_x, depth, side_x, spacing, dtype)
-        node_y = _nodes(job // n_x % n_y, _SIDE, side_y, spacing, dtype)
-        node_z = _nodes(job % n_blocks // (n_x * n_y), _SIDE, window - 1, spacing, dtype)
+        node_x = _nodes(block % n_x, depth, side_x, spacing, dtype)
+        node_y = _nodes(block // n_x % n_y, _SIDE, side_y, spacing, dtype)
+        node_z = _nodes(block // (n_x * n_y), _SIDE, window - 1, spacing, dtype)
         lists, count = heads + cell.to(tl.int64) * n_lists, tl.load(counts + cell)
 
         # Spread. For the Hellinger distance, (vy, vz) are a point's masses in p and in q.
