@@ -1,6 +1,5 @@
 """How well a linear SVM classifies the codes of an encoder."""
 
-import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,6 +18,8 @@ _COSTS = {"rescaled": tuple(4.0**k for k in range(-1, 7)), "paper": (1.0,)}
 _N_FOLDS = 5
 #: Cross-validation stops early once this many codes have been held out.
 _ENOUGH_HELD_OUT = 1500
+#: A fall by this over the root of the count is at least twice the standard error of an accuracy.
+_CLEAR_FALL = 1.0
 #: The solver's tolerance. The final fit has scikit-learn's default. A looser one halves the time at
 #: a large C, and changes about one prediction in a thousand, which is too few to decide on a C.
 _FINAL_TOLERANCE, _VALIDATION_TOLERANCE = 1e-4, 1e-3
@@ -93,7 +94,8 @@ def svm_transfer(
     C : float or sequence of float, optional
         Replaces the protocol's values. Of several, the smallest with the best validation accuracy
         is fitted to all training codes. Stratified fifths of these are held out in turn, until
-        1,500 codes or all have been. The test set has no part in the choice.
+        1,500 codes or all have been. Larger values are skipped once the accuracy has fallen by
+        two standard errors or more. The test set has no part in the choice.
     label_share : float
         The share of the training set to use, in (0, 1]: drawn from each class in proportion, with
         at least one code of each. Rescaling and validation see only those.
@@ -190,8 +192,9 @@ def _stratified_subset(classes: np.ndarray, share: float, rng: np.random.Generat
 def _validate(
     codes: np.ndarray, classes: np.ndarray, costs: Sequence[float], rng: np.random.Generator
 ) -> np.ndarray:
-    """Return each C's accuracy on held-out codes.
+    """Return the accuracies of the rising `costs` on held-out codes, until they clearly fall.
 
+    The fits at a large C take most of the time, and only overfit more once the accuracy falls.
     The folds are stratified. Unlike scikit-learn's, they allow classes of fewer codes than folds.
     """
     order = _shuffled_by_class(classes, rng)
@@ -203,10 +206,14 @@ def _validate(
         found = _classify(*train, codes[held], cost, _VALIDATION_TOLERANCE)
         return int(np.sum(found == classes[held]))
 
-    # LinearSVC releases the GIL. The largest C is the slowest, so it starts first.
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        hits = list(pool.map(lambda job: count_hits(*job), itertools.product(costs[::-1], folds)))
-    return np.reshape(hits, (len(costs), -1)).sum(1)[::-1] / sum(map(len, folds))
+    n_held, accuracies = sum(map(len, folds)), []
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # LinearSVC releases the GIL.
+        for fits in [[pool.submit(count_hits, cost, held) for held in folds] for cost in costs]:
+            accuracies.append(sum(fit.result() for fit in fits) / n_held)
+            if accuracies[-1] < max(accuracies) - _CLEAR_FALL / n_held**0.5:
+                pool.shutdown(cancel_futures=True)
+                break
+    return np.array(accuracies)
 
 
 def _classify(
