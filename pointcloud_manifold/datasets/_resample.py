@@ -10,6 +10,7 @@ import torch
 from scipy.spatial import KDTree
 
 from pointcloud_manifold._limits import MAX_POINTS, check_size
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import (
     RandomState,
     as_cloud,
@@ -154,7 +155,10 @@ def _each(
     value = value.points if isinstance(value, CloudSet) else value
     if _is_list(value) and len(shape := _leading_shape(value)) > 2:
         check_size(math.prod(shape[:-2]) * n_points * shape[-1], "coordinates in the result")
-        parts = [_each(function, x, f"{name}[{i}]", n_points) for i, x in enumerate(value)]
+        with progress("Resampling", len(value)) as bar:
+            parts = [
+                _each(function, x, f"{name}[{i}]", n_points) for i, x in enumerate(bar.each(value))
+            ]
         for index, part in enumerate(parts):
             if part.shape != parts[0].shape:
                 raise ValueError(
@@ -166,8 +170,9 @@ def _each(
     shape = (*array.shape[:-2], n_points, array.shape[-1])
     check_size(math.prod(shape), "coordinates in the result")
     result = np.empty(shape)
-    for where in np.ndindex(array.shape[:-2]):
-        result[where] = function(array[where], f"{name}{list(where) or ''}")
+    with progress("Resampling", math.prod(shape[:-2])) as bar:
+        for where in bar.each(np.ndindex(shape[:-2])):
+            result[where] = function(array[where], f"{name}{list(where) or ''}")
     return result
 
 

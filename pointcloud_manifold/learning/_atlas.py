@@ -1,7 +1,8 @@
 """A statistical shape model from clouds or meshes, as a scikit-learn transformer."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -9,9 +10,9 @@ import torch
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
-from tqdm import tqdm  # type: ignore[import-untyped]
 
 from pointcloud_manifold._limits import check_length
+from pointcloud_manifold._progress import Bar, progress, progress_bars
 from pointcloud_manifold._validation import (
     PathLike,
     RandomState,
@@ -291,10 +292,11 @@ class ShapeAtlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         )
         return codes
 
-    def _bar(self, total: int) -> tqdm:
-        return tqdm(
-            total=total, desc="Fitting shapes", unit="fit", delay=1, disable=not self.progress_bar
-        )
+    @contextlib.contextmanager
+    def _bar(self, total: int) -> Iterator[Bar]:
+        switch = contextlib.nullcontext() if self.progress_bar else progress_bars(False)
+        with switch, progress("Fitting shapes", total) as bar:
+            yield bar
 
     def _sample(self, specimens: list[Specimen], typical: float | None = None) -> Tensor:
         """Return the specimens' samples, if their radii are near the `typical` one."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial import KDTree
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import PathLike, RandomState, as_path
 from pointcloud_manifold.datasets._cloud_set import CloudSet, check_split
 from pointcloud_manifold.datasets._resample import check_n_points
@@ -89,12 +90,13 @@ def load_shapenet_part(
     if not entries:
         raise ValueError(f"{folder}: expected lists in train_test_split that name shapes, got none")
     parts, files = [], []
-    for _, synset, shape in entries:
-        path, points, labels = _read_shape(folder / synset, shape, categories[synset])
-        files.append(path.relative_to(folder).as_posix())
-        with naming(path):
-            cloud = collector.add(f"{synset}/{shape}", len(entries), points, np.empty((0, 3)))
-        parts.append(labels[KDTree(points).query(cloud)[1]].astype(np.int8))
+    with progress("Reading files", len(entries)) as bar:
+        for _, synset, shape in bar.each(entries):
+            path, points, labels = _read_shape(folder / synset, shape, categories[synset])
+            files.append(path.relative_to(folder).as_posix())
+            with naming(path):
+                cloud = collector.add(f"{synset}/{shape}", len(entries), points, np.empty((0, 3)))
+            parts.append(labels[KDTree(points).query(cloud)[1]].astype(np.int8))
     return CloudSet(
         np.stack(collector.clouds),
         np.array([categories[synset] for _, synset, _ in entries], np.int64),

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import PathLike, RandomState, as_path
 from pointcloud_manifold.datasets._cloud_set import CloudSet, as_objects, check_split, stack_clouds
 from pointcloud_manifold.datasets.io._checks import naming
@@ -108,15 +109,16 @@ def load_folder(
         classes = _of_all(files, _classes_of(files), "class folder")
         check_split(split, splits or ())
     rows = [i for i in range(len(files)) if not splits or split in (None, splits[i])]
-    for row in rows:
-        with naming(path := folder / files[row]):
-            points, triangles = as_mesh(read_geometry(path, **options))
-            if points.shape[1] > 3 and columns is None and path.suffix.lower() in ARRAYS:
-                raise ValueError(
-                    f"its {points.shape[1]} columns may be coordinates, colours or normals: "
-                    f"pass columns=(0, 1, 2), or columns=range({points.shape[1]}) for all"
-                )
-            collector.add(str(files[row]), len(rows), points, triangles)
+    with progress("Reading files", len(rows)) as bar:
+        for row in bar.each(rows):
+            with naming(path := folder / files[row]):
+                points, triangles = as_mesh(read_geometry(path, **options))
+                if points.shape[1] > 3 and columns is None and path.suffix.lower() in ARRAYS:
+                    raise ValueError(
+                        f"its {points.shape[1]} columns may be coordinates, colours or normals: "
+                        f"pass columns=(0, 1, 2), or columns=range({points.shape[1]}) for all"
+                    )
+                collector.add(str(files[row]), len(rows), points, triangles)
     names, labels = np.unique(classes or [], return_inverse=True)
     return CloudSet(
         stack_clouds(collector.clouds),

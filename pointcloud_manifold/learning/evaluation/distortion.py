@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import as_real
 from pointcloud_manifold.learning.labels import as_codes
 from pointcloud_manifold.ops.runtime.chunks import chunks
@@ -77,8 +78,11 @@ def latent_distortion(latent: Any, codes: Any) -> Distortion:
     (4.0, 0.36)
     """
     codes = as_codes(codes, "codes", latent_dim(latent))
-    parts = (codes[rows] for rows in chunks(len(codes), codes.shape[1] ** 2))
-    values = np.concatenate([np.linalg.eigvalsh(metric_matrices(latent, part)) for part in parts])
+    parts = [codes[rows] for rows in chunks(len(codes), codes.shape[1] ** 2)]
+    with progress("Measuring the metric", len(codes)) as bar:
+        values = np.concatenate(
+            [np.linalg.eigvalsh(metric_matrices(latent, part)) for part in bar.each(parts, len)]
+        )
     least, most = values[:, 0], values[:, -1]
     conditions = np.divide(most, least, out=np.full(len(codes), np.inf), where=least > 0)
     relaxed = float(np.var(values / values.mean())) if values.any() else math.nan

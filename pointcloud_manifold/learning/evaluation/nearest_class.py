@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._limits import check_length
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import as_cloud
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.learning.evaluation._chamfer_bounds import ChamferBounds
@@ -177,10 +178,14 @@ class _ClassSearch:
         check_length(size or 1, f"the largest coordinate of {name} and train_clouds")
         lower_bounds = ChamferBounds(self.clouds)
         distances = np.full((len(flat), len(self.names)), np.inf)
-        for rows in chunks(len(flat), lower_bounds.entries_each):
-            all_bounds = lower_bounds(flat[rows]).cpu().numpy()
-            for cloud, bounds, best in zip(flat[rows], all_bounds, distances[rows], strict=True):
-                self._search(cloud, bounds, best, every_class)
+        with progress("Finding the nearest shapes", len(flat)) as bar:
+            for rows in chunks(len(flat), lower_bounds.entries_each):
+                all_bounds = lower_bounds(flat[rows]).cpu().numpy()
+                for cloud, bounds, best in zip(
+                    flat[rows], all_bounds, distances[rows], strict=True
+                ):
+                    self._search(cloud, bounds, best, every_class)
+                    bar.update()
         return distances.reshape(*clouds.shape[:-2], len(self.names))
 
     def _search(

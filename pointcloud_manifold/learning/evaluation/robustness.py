@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import RandomState, as_generator, check_count
 from pointcloud_manifold.learning.evaluation.transfer import (
     TransferScore,
@@ -89,13 +90,14 @@ def few_label_transfer(
     shares = [check_share(share, "shares") for share in np.ravel(shares).tolist()]
     seeds = as_generator(random_state).integers(2**63, size=check_count(n_draws, "n_draws"))
     data, scores = (train_codes, train_labels, test_codes, test_labels), {}
-    for share in shares:
-        draws = tuple(
-            svm_transfer(*data, protocol=protocol, C=C, label_share=share, random_state=seed)
-            for seed in seeds.tolist()
-        )
-        accuracies = np.array([draw.accuracy for draw in draws])
-        scores[share] = FewLabelScore(float(accuracies.mean()), float(accuracies.std()), draws)
+    with progress("Fitting SVMs", len(seeds) * sum(shares)) as bar:
+        for share in shares:
+            draws = tuple(
+                svm_transfer(*data, protocol=protocol, C=C, label_share=share, random_state=seed)
+                for seed in bar.each(seeds.tolist(), lambda _, share=share: share)
+            )
+            accuracies = np.array([draw.accuracy for draw in draws])
+            scores[share] = FewLabelScore(float(accuracies.mean()), float(accuracies.std()), draws)
     return scores
 
 
@@ -173,15 +175,16 @@ def noise_transfer(
     check_costs(protocol, C)
     index_classes(train_labels, len(train_clouds), test_labels, len(test_clouds))
     train_seed, test_seed, seed = as_generator(random_state).integers(2**32, size=3).tolist()
-    return {
-        level: svm_transfer(
-            encoder(noise(train_clouds, level, random_state=train_seed)),
-            train_labels,
-            encoder(noise(test_clouds, level, random_state=test_seed)),
-            test_labels,
-            protocol=protocol,
-            C=C,
-            random_state=seed,
-        )
-        for level, encoder in encoders.items()
-    }
+    with progress("Scoring levels of noise", len(encoders)) as bar:
+        return {
+            level: svm_transfer(
+                encoder(noise(train_clouds, level, random_state=train_seed)),
+                train_labels,
+                encoder(noise(test_clouds, level, random_state=test_seed)),
+                test_labels,
+                protocol=protocol,
+                C=C,
+                random_state=seed,
+            )
+            for level, encoder in bar.each(encoders.items())
+        }

@@ -10,6 +10,7 @@ import torch
 from sklearn.metrics import recall_score
 from sklearn.svm import LinearSVC
 
+from pointcloud_manifold._progress import Bar, progress
 from pointcloud_manifold._validation import RandomState, as_generator, check_choice, check_positive
 from pointcloud_manifold.learning.labels import as_classes, as_codes, positions, spread
 
@@ -129,11 +130,12 @@ def svm_transfer(
         centre, scale = train.mean(0), spread(train, "train_codes")
         train, test = (train - centre) / scale, (test - centre) / scale
 
-    cost, validation = costs[0], None
-    if len(costs) > 1:
-        accuracies = _validate(train, classes, costs, rng)
-        cost, validation = costs[accuracies.argmax()], float(accuracies.max())
-    found = _classify(train, classes, test, cost, _FINAL_TOLERANCE)
+    with progress("Fitting the SVM", len(costs) + (len(costs) > 1)) as bar:
+        cost, validation = costs[0], None
+        if len(costs) > 1:
+            accuracies = _validate(train, classes, costs, rng, bar)
+            cost, validation = costs[accuracies.argmax()], float(accuracies.max())
+        found = _classify(train, classes, test, cost, _FINAL_TOLERANCE)
     per_class = recall_score(truth, found, labels=np.unique(truth), average="macro")
     accuracy = float(np.mean(found == truth))
     return TransferScore(accuracy, float(per_class), validation, cost, len(train), names[found])
@@ -190,7 +192,11 @@ def _stratified_subset(classes: np.ndarray, share: float, rng: np.random.Generat
 
 
 def _validate(
-    codes: np.ndarray, classes: np.ndarray, costs: Sequence[float], rng: np.random.Generator
+    codes: np.ndarray,
+    classes: np.ndarray,
+    costs: Sequence[float],
+    rng: np.random.Generator,
+    bar: Bar,
 ) -> np.ndarray:
     """Return the accuracies of the rising `costs` on held-out codes, until they clearly fall.
 
@@ -208,7 +214,8 @@ def _validate(
 
     n_held, accuracies = sum(map(len, folds)), []
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # LinearSVC releases the GIL.
-        for fits in [[pool.submit(count_hits, cost, held) for held in folds] for cost in costs]:
+        jobs = [[pool.submit(count_hits, cost, held) for held in folds] for cost in costs]
+        for fits in bar.each(jobs):
             accuracies.append(sum(fit.result() for fit in fits) / n_held)
             if accuracies[-1] < max(accuracies) - _CLEAR_FALL / n_held**0.5:
                 pool.shutdown(cancel_futures=True)
