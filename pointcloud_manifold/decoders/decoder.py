@@ -1,15 +1,18 @@
 """The wrapper through which the geometry and the regularizer call a user's decoder."""
 
 import contextlib
+import functools
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pointcloud_manifold.decoders import jacobian
+from pointcloud_manifold.decoders import draws, jacobian
+from pointcloud_manifold.decoders.context import select_rows
 from pointcloud_manifold.decoders.evaluation import (
     EvaluationMode,
     FrozenParameters,
@@ -39,7 +42,7 @@ class Decoder:
     `probing.probed_decoder` measures them for a decoder that will be called many times.
     """
 
-    function: jacobian.Function
+    function: Callable[..., Tensor]
     dim: int
     #: The shape ``(n, D)`` that the clouds must have, if it is known.
     shape: tuple[int, ...] = ()
@@ -47,11 +50,19 @@ class Decoder:
     trainable: bool = False
     #: What batch normalization uses in place of its running statistics.
     statistics: Statistics | None = None
+    #: The second argument of a conditional decoder, and its row for each code of the next calls.
+    context: Any = None
+    context_rows: Any = None
+    #: Decides the decoder's random draws.
+    key: Tensor | int = 0
+    #: The shape of each draw for one code. It is measured when the first draw is met.
+    row_shapes: list[draws.Shape] | None = None
 
     #: For a plain function, its parameters, or a tensor of the dtype and device that it takes.
     tensors: tuple[Tensor, ...] = ()
     #: Whether it may call modules that `call_copy` cannot reach, as a plain function does.
     calls_other_modules: bool = True
+    has_draws: bool = True
     has_convolutions: bool = True
     uses_checkpoints: bool = False
     #: Whether it has no second backward pass, so that it must be differentiated in forward mode.
@@ -105,24 +116,55 @@ class Decoder:
         self.uses_checkpoints = True
         return self._decode(codes, higher_derivatives)
 
+    def is_random(self, codes: Tensor) -> bool:
+        """Whether the decoder makes draws that are not held. This waits for the device."""
+        with torch.no_grad():
+            first, second = self(codes).nan_to_num(), self(codes).nan_to_num()
+        return self.row_shapes == [] or bool((first - second).norm() > 1e-4 * first.norm())
+
     def _decode(self, codes: Tensor, higher_derivatives: bool) -> Tensor:
         rows, fixed = self.convert(codes), not self.trainable
         # A mode slows every operation and turns off our networks' kernels, so each is used only
         # where it is needed.
         exact = fixed and (self.has_convolutions or products_are_rounded())
-        evaluating = higher_derivatives or self.calls_other_modules
+        evaluating = higher_derivatives or self.calls_other_modules or self.has_draws
+        sampler = functools.partial(self._draw, codes)
         frozen = fixed and torch.is_grad_enabled()
         unused = contextlib.nullcontext()
         with (
             dispatch.no_autocast(),
             FullPrecision() if exact else unused,
             FrozenParameters() if frozen and self.calls_other_modules else unused,
-            EvaluationMode(self.statistics) if evaluating else unused,
+            EvaluationMode(self.statistics, sampler) if evaluating else unused,
             KeepActivations() if self.uses_checkpoints else unused,
         ):
-            clouds = call_copy(self.function, rows, frozen)
+            clouds = self._call(rows, self.context_rows, frozen)
         self._check_output(rows, clouds)
         return clouds
+
+    def _call(self, codes: Tensor, context_rows: Any, frozen: bool) -> Any:
+        if self.context is None:
+            return call_copy(self.function, (codes,), frozen)
+        context = select_rows(self.context, context_rows, codes)
+        return call_copy(self.function, (codes, context), frozen)
+
+    def _draw(self, codes: Tensor, position: int, like: Tensor) -> Tensor:
+        if self.row_shapes is None:
+            shapes = [self._shapes_of_draws(codes, n_codes) for n_codes in (2, 3)]
+            self.row_shapes = draws.shapes_of_one_row(*shapes)
+        return draws.held_values(self.key, self.row_shapes, position, like)
+
+    def _shapes_of_draws(self, codes: Tensor, n_codes: int) -> list[draws.Shape]:
+        """Return the shapes of the draws that the decoder makes for a batch of this size."""
+        shapes, first = [], codes.new_zeros(n_codes, dtype=torch.int64)
+
+        def record(position: int, like: Tensor) -> Tensor:
+            shapes.append(tuple(like.shape))
+            return draws.held_values(self.key, [], position, like)
+
+        with EvaluationMode(None, record):
+            self._call(self.convert(codes.detach()[first]), first, frozen=False)
+        return shapes
 
     def _check_output(self, codes: Tensor, clouds: Tensor) -> None:
         found = tuple(clouds.shape) if isinstance(clouds, Tensor) else ()

@@ -16,17 +16,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from pointcloud_manifold.decoders.context import map_leaves
+from pointcloud_manifold.decoders.draws import HELD
 from pointcloud_manifold.decoders.normalization import PLAIN_NORMALIZATIONS, normalize_channels
 
 #: Chooses a batch normalization's mean and variance. It gets the call's position in the decoder,
 #: the input, the running mean and variance, and whether the layer asked for batch statistics.
 type Statistics = Callable[[int, Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor]]
+#: Gives the values of a random draw. It gets the draw's position in the decoder, and its tensor.
+type Sampler = Callable[[int, Tensor], Tensor]
 
 #: The compiler of older versions cannot trace the copy. There `EvaluationMode` has to do alone.
 _COPY_IS_TRACEABLE = torch.__version__ >= "2.16"
 
 
-def call_copy(function: Callable[[Tensor], Any], codes: Tensor, frozen: bool) -> Any:
+def call_copy(function: Callable[..., Any], inputs: tuple, frozen: bool) -> Any:
     """Call a module, or its method, on a private copy in evaluation mode.
 
     The copy shares all tensors with the original. It is made anew for each call, and so follows a
@@ -34,13 +38,19 @@ def call_copy(function: Callable[[Tensor], Any], codes: Tensor, frozen: bool) ->
     Any other function is called as it is.
     """
     if not _COPY_IS_TRACEABLE and torch.compiler.is_compiling():
-        return function(codes)
+        return function(*inputs)
     copy = _evaluation_copy(function, {})
     if not (frozen and isinstance(copy, nn.Module)):
-        return copy(codes)
+        return copy(*inputs)
     # functional_call swaps the parameters of the module that it is given, so it gets the copy.
     weights = {name: x.detach() for name, x in copy.named_parameters(remove_duplicate=False)}
-    return torch.func.functional_call(copy, weights, (codes,), tie_weights=False)
+    return torch.func.functional_call(copy, weights, inputs, tie_weights=False)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside the wrappers of DDP and of ``torch.compile``."""
+    is_wrapper = type(module).__name__ in ("DistributedDataParallel", "OptimizedModule")
+    return unwrapped(next(module.children())) if is_wrapper else module
 
 
 def _evaluation_copy(value: Any, copies: dict[nn.Module, nn.Module]) -> Any:
@@ -52,9 +62,8 @@ def _evaluation_copy(value: Any, copies: dict[nn.Module, nn.Module]) -> Any:
     if not isinstance(value, nn.Module):
         return value
     # Each call of DDP's wrapper starts a round of messages, and a compiled graph has only one
-    # derivative. Both wrap a single module.
-    if type(value).__name__ in ("DistributedDataParallel", "OptimizedModule"):
-        return _evaluation_copy(next(value.children()), copies)
+    # derivative.
+    value = unwrapped(value)
     if value not in copies:
         # copy.copy would refuse parametrized modules. This state leaves out `Module.compile`.
         copies[value] = copy = object.__new__(type(value))
@@ -68,20 +77,30 @@ class EvaluationMode(TorchFunctionMode):
 
     Dropout is off, and batch normalization updates nothing. It uses its running statistics, or
     those that `statistics` chooses. Normalization and attention avoid torch's fused kernels.
+    Random draws get their values from `sampler`, unless they name a generator of their own.
     """
 
-    def __init__(self, statistics: Statistics | None = None) -> None:
+    def __init__(self, statistics: Statistics | None, sampler: Sampler) -> None:
         super().__init__()
         self._statistics, self._position = statistics, 0
+        self._sampler, self.n_draws = sampler, 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        kwargs = kwargs or {}
         if func is functional.batch_norm:
-            return self._batch_norm(*args, **(kwargs or {}))
+            return self._batch_norm(*args, **kwargs)
+        if func in HELD and kwargs.get("generator") is None:
+            options = {name: x for name, x in kwargs.items() if x is not None}
+            return HELD[func](self._draw, *args, **options)
         if getattr(func, "__name__", "") == "unflatten":
             func = torch.unflatten  # The compiler of torch 2.11 cannot trace the method in a mode.
-        return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
+        return _REPLACEMENTS.get(func, func)(*args, **kwargs)
+
+    def _draw(self, like: Tensor) -> Tensor:
+        self.n_draws += 1
+        return self._sampler(self.n_draws - 1, like)
 
     def _batch_norm(
         self,
@@ -173,28 +192,15 @@ class KeepActivations(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
-def map_arguments(
-    convert: Callable[[Tensor], Tensor], args: Any, kwargs: dict[str, Any] | None
-) -> tuple[list[Any], dict[str, Any]]:
-    """Return a torch function's arguments with `convert` applied to each tensor, in lists too."""
-
-    def visit(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(visit, value))
-        return convert(value) if isinstance(value, Tensor) else value
-
-    return visit(args), {name: visit(x) for name, x in (kwargs or {}).items()}
-
-
 class FrozenParameters(TorchFunctionMode):
     """Detach every parameter that a torch function is given, so that it gets no gradient."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = map_arguments(_detach_parameter, args, kwargs)
+        args, kwargs = map_leaves(_detach_parameter, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def _detach_parameter(tensor: Tensor) -> Tensor:
-    return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor
+def _detach_parameter(value: Any) -> Any:
+    return value.detach() if isinstance(value, nn.Parameter) else value

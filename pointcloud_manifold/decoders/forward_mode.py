@@ -18,7 +18,11 @@ _KNOWN = frozenset({
     "cos", "div", "dropout", "einsum", "elu", "flatten", "gelu", "group_norm", "leaky_relu",
     "leaky_relu_", "linear", "matmul", "mean", "mul", "neg", "pow", "relu", "relu_", "repeat",
     "reshape", "rsqrt", "sigmoid", "silu", "sin", "softplus", "square", "stack", "sub", "sum",
-    "tanh", "to", "_make_dual", "_unpack_dual", "__rsub__", "__getitem__",
+    "tanh", "to", "_make_dual", "_unpack_dual", "__rsub__",
+    # These only rearrange a tensor. Properties such as `mT` are all named `__get__`.
+    "broadcast_to", "chunk", "expand", "expand_as", "movedim", "narrow", "permute", "reshape_as",
+    "select", "split", "squeeze", "swapaxes", "t", "transpose", "unbind", "unflatten", "unsqueeze",
+    "view", "view_as", "__get__", "__getitem__",
 })
 # fmt: on
 
@@ -35,22 +39,14 @@ class QuickForwardMode(TorchFunctionMode):
         if name not in _KNOWN:
             # Assignment changes its first argument; other work in place returns that argument.
             outputs = args[:1] if name == "__setitem__" else result
-            for output in outputs if isinstance(outputs, tuple | list) else [outputs]:
-                if _varies(output) and not _is_new_view(output, args[0] if args else None):
-                    raise NotImplementedError(name)
+            if any(map(_varies, outputs if isinstance(outputs, tuple | list) else [outputs])):
+                raise NotImplementedError(name)
         return result
 
 
 def _varies(value: Any) -> bool:
     """Whether `value` carries a forward-mode derivative."""
     return isinstance(value, Tensor) and unpack_dual(value).tangent is not None
-
-
-def _is_new_view(output: Tensor, source: Any) -> bool:
-    bases = (source, getattr(source, "_base", None))
-    return (
-        output is not source and output._base is not None and any(output._base is x for x in bases)
-    )
 
 
 def _only_first_varies(first: Tensor, *others: Tensor | None) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from pointcloud_manifold.decoders.evaluation import map_arguments
+from pointcloud_manifold.decoders.context import map_leaves
 from pointcloud_manifold.ops.runtime import dispatch
 
 # fmt: off
@@ -78,12 +78,12 @@ def _in_float64(func: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
     """Call `func` on float64 copies of its float32 arguments, and return float32 results."""
     widened = []
 
-    def widen(tensor: Tensor) -> Tensor:
-        if tensor.dtype != torch.float32:
-            return tensor
-        widened.append(tensor)
-        return tensor.to(dispatch.widest_float(tensor.device))
+    def widen(value: Any) -> Any:
+        if getattr(value, "dtype", None) != torch.float32:
+            return value
+        widened.append(value)
+        return value.to(dispatch.widest_float(value.device))
 
-    args, kwargs = map_arguments(widen, args, kwargs)
+    args, kwargs = map_leaves(widen, (args, kwargs or {}))
     result = func(*args, **kwargs)
-    return map_arguments(Tensor.float, result, None)[0] if widened else result
+    return map_leaves(lambda x: x if x is None else x.float(), result) if widened else result

@@ -1,6 +1,7 @@
 """Try a decoder on a few codes, to learn how to call it and to refuse one that has no geometry."""
 
 import contextlib
+import functools
 import warnings
 from typing import Any
 
@@ -8,18 +9,33 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pointcloud_manifold._validation import RandomState
+from pointcloud_manifold.decoders import draws
+from pointcloud_manifold.decoders.context import map_leaves
 from pointcloud_manifold.decoders.decoder import MANY_DIRECTIONS, Decoder
-from pointcloud_manifold.decoders.evaluation import EvaluationMode, call_copy, map_arguments
+from pointcloud_manifold.decoders.evaluation import EvaluationMode, call_copy
 from pointcloud_manifold.decoders.jacobian import Function
 from pointcloud_manifold.decoders.precision import CONVOLUTIONS
+from pointcloud_manifold.decoders.random_numbers import make_key
 from pointcloud_manifold.ops.runtime import dispatch
 
 _N_CODES = 12
+#: These make a mask of a draw, as hand-written dropout does.
+_THRESHOLDS = frozenset({"ge", "gt", "le", "lt", "__ge__", "__gt__", "__le__", "__lt__"})
+_ONE_CONDITION = (
+    "A conditional decoder needs one condition for any number of codes, as in "
+    "lambda z: decoder(z, c.expand(len(z), -1)); only the regularizer takes context="
+)
 
 
-def probed_decoder(function: Function, dim: int, shape: tuple[int, ...]) -> Decoder:
-    """Return `function` as a fixed map from codes ``(B, dim)`` to clouds ``(B, *shape)``."""
-    decoder = Decoder(function, dim, shape)
+def probed_decoder(
+    function: Function, dim: int, shape: tuple[int, ...], random_state: RandomState = 0
+) -> Decoder:
+    """Return `function` as a fixed map from codes ``(B, dim)`` to clouds ``(B, *shape)``.
+
+    `random_state` decides the one draw at which a decoder that samples its points is held.
+    """
+    decoder = Decoder(function, dim, shape, key=make_key(random_state))
     with torch.inference_mode(False), torch.enable_grad(), dispatch.no_autocast():
         codes = torch.linspace(0.05, 0.3, _N_CODES * dim, dtype=torch.float64, device="cpu")
         codes = codes.view(_N_CODES, dim)
@@ -45,21 +61,30 @@ class _Recorder(TorchFunctionMode):
         self.names: set[str] = set()
         self.parameters: dict[Tensor, None] = {}
         self.device = torch.device("cpu")
+        self._last_draw: Tensor | None = None
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        self.names.add(getattr(func, "__name__", ""))
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _THRESHOLDS and args[0] is self._last_draw:
+            name = "bernoulli"
+        elif "dropout" in name:
+            name = "dropout" if kwargs.get("training") and kwargs.get("p") else ""
+        self.names.add(name)
         if func is not Tensor.detach:  # That is how `call_copy` freezes a module's own parameters.
-            map_arguments(self._note, args, kwargs)
-        return func(*args, **(kwargs or {}))
+            map_leaves(self._note, (args, kwargs))
+        result = func(*args, **kwargs)
+        if func in draws.HELD:
+            self._last_draw = result
+        return result
 
-    def _note(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
-            self.parameters[tensor] = None
-        if not tensor.is_cpu:
-            self.device = tensor.device
-        return tensor
+    def _note(self, value: Any) -> Any:
+        if isinstance(value, nn.Parameter) and value.is_floating_point():
+            self.parameters[value] = None
+        if isinstance(value, Tensor) and not value.is_cpu:
+            self.device = value.device
+        return value
 
 
 def _record_a_call(decoder: Decoder, codes: Tensor) -> None:
@@ -73,33 +98,46 @@ def _record_a_call(decoder: Decoder, codes: Tensor) -> None:
         example = torch.empty(0, dtype=dtype, device=recorder.device)
         decoder.tensors = tuple(recorder.parameters) or (example,)
         rows = decoder.convert(codes)
+        mode = EvaluationMode(None, functools.partial(draws.held_values, decoder.key, []))
         # `_check_is_a_function` reports a failure that lasts.
-        with contextlib.suppress(RuntimeError, IndexError, ValueError), EvaluationMode(), recorder:
-            call_copy(decoder.function, rows, frozen=True)
+        with contextlib.suppress(RuntimeError, IndexError, TypeError, ValueError), mode, recorder:
+            call_copy(decoder.function, (rows,), frozen=True)
             break
     decoder.tensors = tuple(recorder.parameters) or (example,)
     is_module = isinstance(decoder.function, nn.Module)
     decoder.calls_other_modules = bool(recorder.parameters) or not is_module
     decoder.has_convolutions = not recorder.names.isdisjoint(CONVOLUTIONS)
+    decoder.has_draws = mode.n_draws > 0
+    # A mask that was held fixed would give the geometry of another network.
+    drops = "dropout" in recorder.names and not decoder.calls_other_modules
+    if drops or recorder.names & {"bernoulli", "bernoulli_"}:
+        raise ValueError(
+            "decoder must give the same cloud for the same code, but it applies dropout as in "
+            "training mode: make that depend on self.training, and pass the module itself or "
+            "call its .eval()"
+        )
 
 
 def _check_is_a_function(decoder: Decoder, codes: Tensor) -> None:
     """Refuse a decoder unless each cloud is a differentiable function of its own code alone."""
     try:
-        clouds, again = decoder(codes), decoder(codes[:-3])
-    except (RuntimeError, IndexError) as error:
+        clouds, again = decoder(codes), decoder(codes[3:])
+    except (RuntimeError, IndexError, TypeError) as error:
         raise ValueError(
             f"decoder failed on {decoder.convert(codes).type()} codes of shape "
-            f"{tuple(codes.shape)}; is its latent dimension {decoder.dim}? It said: {error}"
+            f"{tuple(codes.shape)}; is its latent dimension {decoder.dim}? {_ONE_CONDITION}. "
+            f"It said: {error}"
         ) from error
     if not clouds.requires_grad:
         raise ValueError("decoder must be differentiable, but its output has no gradient")
-    clouds, again = clouds.detach().nan_to_num()[:-3], again.detach().nan_to_num()
+    clouds, again = clouds.detach().nan_to_num()[3:], again.detach().nan_to_num()
     size = (clouds - clouds.mean((0, 1))).abs().max()
     if (clouds - again).abs().max() > 2e-3 * size + 30 * decoder.eps * clouds.abs().max():
         raise ValueError(
-            "decoder must give the same cloud for the same code, but it is random or depends "
-            "on the rest of the batch; if it has a training mode, call its .eval()"
+            f"decoder must give the same cloud for the same code, but it is random. {draws.ADVICE}"
+            if decoder.is_random(codes)
+            else "decoder must give the same cloud for the same code, but it depends on the rest "
+            f"of the batch or on the code's row. {_ONE_CONDITION}"
         )
 
 

@@ -1,7 +1,9 @@
 """The isometric regularizer as a Lightning callback."""
 
 import copy
+import inspect
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from pointcloud_manifold._validation import (
     as_generator,
     check_not_negative,
 )
+from pointcloud_manifold.decoders.context import map_leaves, select_rows
+from pointcloud_manifold.decoders.evaluation import unwrapped
 from pointcloud_manifold.nn import IsometricRegularizer
 
 
@@ -34,6 +38,10 @@ class IsometricCallback(Callback):
         By default the regularizer's ``default_weight``, which suits a Chamfer loss.
     decoder : str, default="decoder"
         The module's attribute, perhaps dotted, that maps codes ``(B, m)`` to clouds ``(B, n, D)``.
+    context : str or sequence of str, optional
+        For a conditional decoder, the names of all the arguments that its ``forward`` is given
+        beside the codes: "labels" for ``forward(self, z, labels)``. They are captured with the
+        codes, and are the regularizer's `context`.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
         Its stream is kept in Lightning's checkpoints.
     **options
@@ -55,6 +63,7 @@ class IsometricCallback(Callback):
         weight: float | None = None,
         *,
         decoder: str = "decoder",
+        context: str | Sequence[str] = (),
         random_state: RandomState = None,
         **options: Any,
     ) -> None:
@@ -63,10 +72,11 @@ class IsometricCallback(Callback):
             self.regularizer.default_weight(1)  # Raise early if there is no default weight.
         self.weight = None if weight is None else check_not_negative(weight, "weight")
         self.decoder = decoder
+        self.context = (context,) if isinstance(context, str) else tuple(context or ())
         self._seed, self._calls = int(as_generator(random_state).integers(2**62)), 0
         self._hook: RemovableHandle | None = None
-        self._codes: Tensor | None = None
-        self._last_code: Tensor | None = None
+        self._inputs: tuple[tuple, dict[str, Any]] | None = None
+        self._last_row: tuple[nn.Module, Tensor, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position in the random stream, for Lightning's checkpoint."""
@@ -87,28 +97,31 @@ class IsometricCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        """Register a hook on the decoder that captures the codes that it is given."""
+        """Register a hook on the decoder that captures what it is given."""
         decoder = self._find_decoder(pl_module)
-        self._hook = decoder.register_forward_pre_hook(self._capture_codes, with_kwargs=True)
+        self._hook = decoder.register_forward_pre_hook(self._capture, with_kwargs=True)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
         """Add the regularizer to `loss`, which Lightning has already scaled."""
-        if self._codes is None:
+        if self._inputs is None:
             raise ValueError(
                 f"training_step must call {self.decoder!r} on the codes, with gradients, but did "
                 "not: pass the name of the module that decodes as decoder="
             )
         rng = np.random.default_rng([self._seed, self._calls])
-        term = self.regularizer(self._find_decoder(pl_module), self._codes, rng)
-        dim = self._codes.shape[1]
+        decoder, codes, context = self._split(self._find_decoder(pl_module), *self._inputs)
+        term = self.regularizer(decoder, codes, rng, context=context)
+        dim, self._inputs = codes.shape[1], None
         term = term * (self.regularizer.default_weight(dim) if self.weight is None else self.weight)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         loss += (term if scaler is None else scaler.scale(term)) / trainer.accumulate_grad_batches
         _log(pl_module, self.regularizer, "distortion")
-        logged = _log(pl_module, self.regularizer, "condition_number")
-        self._last_code, self._codes = None if logged else self._codes.detach()[:1], None
+        if not _log(pl_module, self.regularizer, "condition_number"):
+            with torch.no_grad():
+                first = codes.new_zeros(1, dtype=torch.int64)
+                self._last_row = decoder, codes[first], select_rows(context, first, codes)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         """Remove the hook, so that the module is as it was."""
@@ -121,11 +134,12 @@ class IsometricCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Log the condition number, if the steps did not."""
-        if self._last_code is not None:
+        if self._last_row is not None:
+            (decoder, code, context), self._last_row = self._last_row, None
             full = copy.copy(self.regularizer)
             full.form, full.mixup = "full", None
             with torch.no_grad():
-                full(self._find_decoder(pl_module), self._last_code, 0)
+                full(decoder, code, 0, context=context)
             _log(pl_module, full, "condition_number", sync_dist=True)
 
     def _find_decoder(self, pl_module: LightningModule) -> nn.Module:
@@ -141,19 +155,47 @@ class IsometricCallback(Callback):
             )
         return decoder
 
-    def _capture_codes(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self._codes is None and torch.is_grad_enabled():
-            inputs = [*args, *kwargs.values()]
-            if len(inputs) != 1:
-                raise ValueError(
-                    f"{self.decoder!r} must take the codes alone, got {len(inputs)} arguments"
-                )
-            self._codes = inputs[0].clone()  # The decoder may work in place.
+    def _capture(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if self._inputs is None and torch.is_grad_enabled():
+            # The decoder may work in place.
+            self._inputs = map_leaves(
+                lambda x: x.clone() if isinstance(x, Tensor) else x, (args, kwargs)
+            )
+
+    def _split(
+        self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]
+    ) -> tuple[nn.Module, Tensor, Any]:
+        """Return the decoder as the regularizer calls it, the codes, and the context if any."""
+        if len(inputs := [*args, *kwargs.values()]) == 1 and not self.context:
+            return decoder, inputs[0], None
+        signature = inspect.signature(unwrapped(decoder).forward)
+        given = signature.bind(*args, **kwargs).arguments
+        others = [name for name in given if name not in self.context]
+        if len(others) != 1 or not isinstance(given[others[0]], Tensor):
+            raise ValueError(
+                f"context= must name all the arguments of {self.decoder!r} but its codes. It was "
+                f"given {', '.join(map(repr, given))}, and context is {self.context}"
+            )
+        codes = given.pop(others[0])
+        return _Conditional(decoder, signature, others[0]), codes, given
 
     def _remove_hook(self) -> None:
         if self._hook is not None:
             self._hook.remove()
-        self._hook = self._codes = None
+        self._hook = self._inputs = None
+
+
+class _Conditional(nn.Module):
+    """Calls a decoder of any signature with the codes and a dict of its other arguments."""
+
+    def __init__(self, decoder: nn.Module, signature: inspect.Signature, codes_name: str) -> None:
+        super().__init__()
+        self.decoder, self.signature, self.codes_name = decoder, signature, codes_name
+
+    def forward(self, codes: Tensor, context: dict[str, Any]) -> Tensor:
+        call = self.signature.bind_partial()
+        call.arguments.update({**context, self.codes_name: codes})
+        return self.decoder(*call.args, **call.kwargs)
 
 
 def _log(module: LightningModule, regularizer: nn.Module, name: str, **options: Any) -> bool:

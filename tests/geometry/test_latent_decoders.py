@@ -205,7 +205,7 @@ def tiled(z):
         (lambda z: tiled(z).half(), "float32 or float64"),
         (lambda z: tiled(z).detach(), "must be differentiable"),
         (lambda z: tiled(z - z.mean(0)), "depends on the rest of the batch"),
-        (lambda z: tiled(z) + 100 + 0.02 * torch.randn_like(tiled(z)), "is random"),
+        (lambda z: tiled(z) + 100 + 0.02 * torch.empty_like(tiled(z)).exponential_(), "is random"),
         (nn.Linear(5, 20), "is its latent dimension 2"),
         ("decoder.pt", "must be a torch module or function"),
     ],

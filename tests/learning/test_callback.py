@@ -73,6 +73,44 @@ def test_the_callback_trains_as_the_term_added_by_hand_does(options):
     assert not module.decoder._forward_pre_hooks
 
 
+class ConditionalDecoder(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, partial, z, *, gain):
+        return self.layers(gain * z + partial.mean(1)[:, :1])
+
+
+class Completion(Autoencoder):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.decoder = ConditionalDecoder(self.decoder)
+
+    def training_step(self, clouds):
+        codes, partial = self.encoder(clouds), clouds[:, :3]
+        loss = pcm.distances.chamfer(self.decoder(partial, codes, gain=2.0), clouds).mean()
+        if self.by_hand:
+            regularizer = pcm.nn.IsometricRegularizer(SIGMA, mixup=None)
+            term = regularizer(lambda z, c: self.decoder(c, z, gain=2.0), codes, context=partial)
+            loss = loss + WEIGHT * term
+        return loss
+
+
+def test_the_named_arguments_of_a_decoder_are_its_context():
+    def callback(**options):
+        return pcm.learning.IsometricCallback(SIGMA, WEIGHT, mixup=None, **options)
+
+    module, by_hand = Completion(), Completion(by_hand=True)
+    fit(module, callback(context=["partial", "gain"]))
+    fit(by_hand)
+    torch.testing.assert_close(module.state_dict(), by_hand.state_dict(), rtol=0, atol=1e-4)
+    logged = fit(Completion(6), callback(context=["partial", "gain"])).callback_metrics
+    assert 1 < logged["isometry/condition_number"] < np.inf
+    with pytest.raises(ValueError, match=r"context= must name.*'partial', 'z', 'gain'"):
+        fit(Completion(), callback())
+
+
 def test_a_compiled_module_trains_alike():
     modules = [Autoencoder(), Autoencoder()]
     modules[1].decoder.compile(backend="aot_eager")

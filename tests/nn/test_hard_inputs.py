@@ -89,7 +89,9 @@ def test_inputs_of_other_kinds(name):
         (lambda: ContrastiveLoss()(draw(2, 2), draw(2, 2).to("meta")), "one device"),
         (lambda: ContrastiveLoss("l2")(*1e25 * draw(2, 3, 4).float()), "as must their squares"),
         (
-            lambda: IsometricRegularizer(1)(lambda _: CLOUDS[:1].expand(16, -1, -1), draw(2, 2)),
+            lambda: IsometricRegularizer(1)(
+                lambda z: CLOUDS[:1].expand(len(z), -1, -1), draw(2, 2)
+            ),
             "ignore its codes",
         ),
     ],

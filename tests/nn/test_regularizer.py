@@ -130,7 +130,7 @@ def test_mixup_draws_on_the_line_between_codes(reach):
     seen = []
 
     def decoder(z):
-        seen.append(z.detach())
+        seen.append(z.detach()[:8])
         return z[:, None]
 
     regularizer = IsometricRegularizer(
@@ -159,7 +159,7 @@ def test_probes_are_independent_and_standard_normal():
     seen = []
 
     def decoder(z):
-        seen.append(forward_ad.unpack_dual(z).tangent.detach())
+        seen.append(forward_ad.unpack_dual(z).tangent.detach()[:4000])
         return z[:, :, None]
 
     regularizer = IsometricRegularizer(metric="euclidean", mixup=None, random_state=0)
@@ -366,7 +366,7 @@ def test_bad_settings_are_named(options, message):
         (lambda z: z[:, None].log(), -torch.ones(3, 2), "decoder's output must be finite"),
         (lambda z: z[:, None].detach(), torch.ones(3, 2), "decoder must be twice differentiable"),
         (network(2, nn.BatchNorm1d(16, track_running_stats=False)), torch.eye(2), "on its own"),
-        (lambda z: z[:, None] + torch.arange(len(z)).view(-1, 1, 1), torch.eye(2), "is random"),
+        (lambda z: z[:, None] + torch.arange(len(z)).view(-1, 1, 1), torch.eye(2), "in any row"),
         (None, torch.zeros(3, 2), "decoder must be a torch module"),
         (network(), torch.zeros(128, 512), "64 codes x 512"),
     ],

@@ -52,9 +52,31 @@ def gradients(form, in_one_module, rank=None):
     return [weights.grad for weights in model.parameters()]
 
 
+def conditional_gradients(rank=None):
+    """Each rank pads its sets to another length, so they could not be sent to the other."""
+    weights = torch.linspace(-1, 1, 8, dtype=torch.float64).view(2, 4).requires_grad_()
+    rows = torch.arange(8) if rank is None else torch.arange(4 * rank, 4 * rank + 4)
+    codes, sets = (rows[:, None] * weights.flatten()).sin().split([2, 6], 1)
+    context = nn.functional.pad(sets, (0, rank or 0)), rows % 2 == 0
+
+    def decoder(z, c):
+        shift = (c[0].sum(1) + c[1])[:, None] + torch.rand(len(z), 4)
+        return (z @ weights + shift).tanh()[:, :, None]
+
+    regularizer = IsometricRegularizer(metric="euclidean", random_state=rank or 0)
+    (gradient,) = torch.autograd.grad(regularizer(decoder, codes, context=context), weights)
+    if rank is not None:
+        distributed.all_reduce(gradient.div_(2))
+    return gradient
+
+
+def all_gradients(rank=None):
+    return [*(gradients(*case, rank) for case in CASES), conditional_gradients(rank)]
+
+
 def test_two_ranks_give_the_gradients_of_one_process(tmp_path):
     subprocess.run([sys.executable, __file__, tmp_path], check=True, timeout=240)
-    expected = [gradients(*case) for case in CASES]
+    expected = all_gradients()
     for rank in range(2):
         found = torch.load(tmp_path / f"{rank}.pt", weights_only=True)
         torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
@@ -63,7 +85,7 @@ def test_two_ranks_give_the_gradients_of_one_process(tmp_path):
 def run(rank, folder):
     options = {"rank": rank, "world_size": 2, "timeout": datetime.timedelta(seconds=120)}
     distributed.init_process_group("gloo", f"file://{folder}/store", **options)
-    torch.save([gradients(*case, rank) for case in CASES], f"{folder}/{rank}.pt")
+    torch.save(all_gradients(rank), f"{folder}/{rank}.pt")
     distributed.destroy_process_group()
 
 

@@ -19,7 +19,7 @@ class BatchStatistics:
     """
 
     def __init__(self, decoder: Decoder, codes: Tensor, synchronize: bool) -> None:
-        self._function, self._codes, self._synchronize = decoder.function, codes, synchronize
+        self._decoder, self._codes, self._synchronize = decoder, codes, synchronize
         # A module is called on a copy in evaluation mode, so its layers are known by their buffers.
         layers = () if decoder.module is None else decoder.module.modules()
         self._trained = [
@@ -55,6 +55,15 @@ class BatchStatistics:
                     moments[position] = mean, variance
             return moments[position]
 
-        dim = self._codes.shape[1]
-        Decoder(self._function, dim, trainable=True, statistics=record)(self._codes)
+        decoder, codes = self._decoder, self._codes
+        Decoder(
+            decoder.function,
+            decoder.dim,
+            trainable=True,
+            statistics=record,
+            context=decoder.context,
+            context_rows=torch.arange(len(codes), device=codes.device),
+            key=decoder.key,
+            row_shapes=[],  # As in a reconstruction, each row gets draws of its own.
+        )(codes)
         return moments

@@ -2,6 +2,8 @@
 
 import math
 import numbers
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,26 +18,25 @@ from pointcloud_manifold._validation import (
     check_flag,
     check_positive,
 )
+from pointcloud_manifold.decoders.context import check_context
 from pointcloud_manifold.decoders.decoder import Decoder
-from pointcloud_manifold.decoders.jacobian import Function
-from pointcloud_manifold.fisher.form import EuclideanForm, FisherForm
-from pointcloud_manifold.nn.losses.batch_statistics import BatchStatistics
-from pointcloud_manifold.nn.losses.random_draws import (
+from pointcloud_manifold.decoders.random_numbers import (
     KEY_STEP,
     centred_uniform,
     make_key,
     random_integers,
 )
+from pointcloud_manifold.fisher.form import EuclideanForm, FisherForm
+from pointcloud_manifold.nn.losses.batch_statistics import BatchStatistics
+from pointcloud_manifold.nn.losses.samples import Samples, push_checked
 from pointcloud_manifold.nn.ranks import Ranks
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.inputs import as_input, as_input_cloud
+from pointcloud_manifold.ops.runtime.inputs import as_input, is_readable
 
 #: Up to this many latent dimensions, all of G costs little more than a probe and has no noise.
 _MAX_DIM_OF_FULL = 4
 #: Beyond them, the full form decodes at most this many directions, batch times latent size.
 _MAX_DIRECTIONS = 2**14
-#: Without a graph, the decoder's activations are held for only this many directions at a time.
-_DIRECTIONS_AT_ONCE = 64
 #: Fewer samples would say little about the scale c.
 _MIN_SAMPLES = 8
 _MAX_SAMPLES = 2**20
@@ -57,7 +58,8 @@ class IsometricRegularizer(nn.Module):
     but beyond four dimensions it is estimated from :math:`G v`, without forming G.
 
     The decoder runs in evaluation mode and without autocast, and is left as it was. Batch
-    normalization that is being trained uses the statistics of the batch's codes.
+    normalization that is being trained uses the statistics of the batch's codes. If the decoder
+    draws random points, as AtlasNet does, all codes of a call get the same ones.
 
     On the CPU, NaN or infinity in the codes or the clouds raises a ValueError. On other devices
     and under ``torch.compile`` the loss is NaN instead, so that no call waits for the device.
@@ -86,7 +88,7 @@ class IsometricRegularizer(nn.Module):
         Under ``torch.distributed``, treat the batches of all ranks as one. All ranks must then
         make each call. Calls in evaluation mode or without gradients always stand alone.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
-        Decides the mixing and the probes.
+        Decides the mixing, the probes and the decoder's own draws.
 
     Attributes
     ----------
@@ -148,7 +150,8 @@ class IsometricRegularizer(nn.Module):
         self.synchronize = check_flag(synchronize, "synchronize")
         self.distortion: Tensor | None = None
         self._matrices: Tensor | None = None
-        self.register_buffer("_key", torch.tensor(make_key(random_state)), persistent=False)
+        with torch.inference_mode(False):  # The key is advanced in place.
+            self.register_buffer("_key", torch.tensor(make_key(random_state)), persistent=False)
 
     def default_weight(self, latent_dim: int) -> float:
         r"""Return the weight to use beside :func:`~pointcloud_manifold.distances.chamfer`.
@@ -175,7 +178,14 @@ class IsometricRegularizer(nn.Module):
         values = torch.linalg.eigvalsh(self._matrices.cpu())
         return torch.where(values[:, 0] > 0, values[:, -1] / values[:, 0], torch.inf).median()
 
-    def forward(self, decoder: Function, codes: Tensor, random_state: RandomState = None) -> Tensor:
+    def forward(
+        self,
+        decoder: Callable[..., Tensor],
+        codes: Tensor,
+        random_state: RandomState = None,
+        *,
+        context: Any = None,
+    ) -> Tensor:
         """Return the loss, a scalar with the codes' device and at least single precision.
 
         Parameters
@@ -187,40 +197,47 @@ class IsometricRegularizer(nn.Module):
         random_state : int or numpy.random.Generator, optional
             Decides this call's draws, in place of the module's own stream. Leave it out inside a
             CUDA graph, whose replays would all repeat those draws.
+        context : Tensor, or tuple, list or dict of tensors, optional
+            The conditions of a conditional decoder, with one row for each code. It is then called
+            as ``decoder(z, context)``, and G is its metric in z alone. Conditions are never mixed:
+            a z between two codes takes that of the nearer one. Gradients reach them.
         """
         if torch.compiler.is_compiling():
             # The compiler cannot resume inside this block. If it fails to trace any part of the
             # loss, it gives up the whole method, and all of the loss runs eagerly below.
             try:
-                return self._checked_loss(decoder, codes, random_state)
+                return self._checked_loss(decoder, codes, context, random_state)
             finally:
                 pass
         eager = torch.compiler.disable(self._checked_loss)
         if not torch.is_inference_mode_enabled():
-            return eager(decoder, codes, random_state)
+            return eager(decoder, codes, context, random_state)
         with torch.inference_mode(False), torch.no_grad():  # The metric needs derivatives.
-            return eager(decoder, as_real(codes, "codes").clone(), random_state)
+            return eager(decoder, as_real(codes, "codes").clone(), context, random_state)
 
     def extra_repr(self) -> str:
         """Return the settings."""
         names = ("bandwidth", "metric", "quadrature", "form", "scale_free", "mixup", "n_samples")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def _checked_loss(self, decoder: Function, codes: Tensor, random_state: RandomState) -> Tensor:
+    def _checked_loss(
+        self, decoder: Callable[..., Tensor], codes: Tensor, context: Any, random_state: RandomState
+    ) -> Tensor:
         codes = as_input(codes, "codes")
         if codes.ndim != 2 or codes.numel() == 0:
             raise ValueError(
                 f"codes must have shape (batch, latent_dim), not empty, got {tuple(codes.shape)}"
             )
+        check_context(context, len(codes))
         together = self.synchronize and self.training and torch.is_grad_enabled()
         key = self._next_key(codes.device) if random_state is None else make_key(random_state)
         ranks = Ranks(codes, key, together)
-        wrapped = Decoder(decoder, codes.shape[1], trainable=True)
+        wrapped = Decoder(decoder, codes.shape[1], trainable=True, context=context, key=ranks.seed)
         if torch.is_grad_enabled():
             wrapped.statistics = BatchStatistics(wrapped, codes, together)
         with dispatch.no_autocast():
             loss = self._loss(wrapped, codes, ranks)
-        if _may_raise(loss) and not loss.isfinite():
+        if is_readable(loss) and not loss.isfinite():
             raise ValueError(
                 f"decoder must have a metric whose loss fits in {codes.dtype}: change the units of "
                 "the clouds or of the codes"
@@ -236,7 +253,9 @@ class IsometricRegularizer(nn.Module):
     def _loss(self, decoder: Decoder, codes: Tensor, ranks: Ranks) -> Tensor:
         dim = decoder.dim
         full = self.form == "full" or (self.form != "probe" and dim <= _MAX_DIM_OF_FULL)
-        count, samples, probes = self._draw(codes, ranks, 0 if full else dim)
+        count, samples, probes = self._draw(
+            codes, ranks, 0 if full else dim, decoder.context is not None
+        )
         # Each form compares something that is linear in G with its value for the identity.
         if full:
             found, size = self._matrices_at(decoder, samples), dim
@@ -247,7 +266,9 @@ class IsometricRegularizer(nn.Module):
             plain = probes.to(found)
             sums = (torch.stack([found, plain]) * plain).sum((1, 2))
         else:
-            found, size = self._squared_norms(decoder, samples, probes), dim * (dim + 2)
+            clouds, images, unit = self._push(decoder, samples, probes)
+            found = self._form(clouds).gram(clouds, images).flatten() * unit.square()
+            size = dim * (dim + 2)
             plain = probes.square().sum(1).to(found)
             sums = torch.stack([found, plain]).sum(1)
         scale = torch.div(*ranks.sum(sums).unbind())
@@ -257,7 +278,9 @@ class IsometricRegularizer(nn.Module):
         self.distortion, self._matrices = distortion.detach(), found.detach() if full else None
         return distortion if self.scale_free else squares.to(codes.dtype)
 
-    def _draw(self, codes: Tensor, ranks: Ranks, probe_dim: int) -> tuple[int, Tensor, Tensor]:
+    def _draw(
+        self, codes: Tensor, ranks: Ranks, probe_dim: int, conditional: bool
+    ) -> tuple[int, Samples, Tensor]:
         """Return the number of samples on all ranks, and this rank's samples z and probes v."""
         if self.mixup is None:
             count, rows, n_rounds = ranks.size, ranks.rows, 0
@@ -268,60 +291,57 @@ class IsometricRegularizer(nn.Module):
         shuffling, others = random_integers(ranks.seed, sum(sizes), codes.device).split(sizes)
         uniform = centred_uniform(others.view(count, -1)[rows], codes.dtype)
         probes = uniform[:, 1:].erfinv() * math.sqrt(2)
+        own = torch.arange(len(probes), device=codes.device)
         if self.mixup is None:
-            return count, codes, probes
+            return count, Samples(codes, own, len(codes)), probes
         # Each round shuffles all codes, so that each takes part in equally many pairs.
-        order = shuffling.view(n_rounds, -1).argsort(1).flatten()
-        pairs = ranks.join(codes).index_select(0, order[2 * rows.start : 2 * rows.stop])
-        starts, ends = pairs.unflatten(0, (-1, 2)).unbind(1)
-        return count, starts.lerp(ends, 0.5 + (0.5 + self.mixup) * uniform[:, :1]), probes
+        order = shuffling.view(n_rounds, -1).argsort(1).flatten()[2 * rows.start : 2 * rows.stop]
+        starts, ends = ranks.join(codes).index_select(0, order).unflatten(0, (-1, 2)).unbind(1)
+        offsets = (0.5 + self.mixup) * uniform[:, :1]
+        if conditional:
+            # Each z stays nearer to a code of this rank, so that no context travels between ranks.
+            # The batch is cut into one stretch for each z, and that code is a random one of it.
+            own = (own * len(codes) + order[::2] * len(codes) // ranks.size) // len(own)
+            starts, offsets = codes.index_select(0, own), -offsets.abs()
+        return count, Samples(starts.lerp(ends, 0.5 + offsets), own, len(codes)), probes
 
-    def _matrices_at(self, decoder: Decoder, codes: Tensor) -> Tensor:
+    def _matrices_at(self, decoder: Decoder, samples: Samples) -> Tensor:
         """Return G, of shape ``(B, m, m)``."""
+        codes, rows, batch_size = samples
         n_codes, dim = codes.shape
         if dim > _MAX_DIM_OF_FULL:
             what = f"directions to decode for form='full' ({n_codes} codes x {dim})"
             check_size(n_codes * dim, what, _MAX_DIRECTIONS, "use form='probe' or 'relaxed'")
-        rows = codes.repeat_interleave(dim, 0)
+        copies = Samples(codes.repeat_interleave(dim, 0), rows.repeat_interleave(dim), batch_size)
         axes = torch.eye(dim, dtype=codes.dtype, device=codes.device).repeat(n_codes, 1)
-        clouds, images, unit = self._push(decoder, rows, axes)
-        if dim > 1:
-            unit = _nan_if_random(unit, clouds[0].detach(), clouds[1].detach())
+        clouds, images, unit = self._push(decoder, copies, axes, needs_one_cloud=dim > 1)
         images = images.view(n_codes, dim, *clouds.shape[1:])
         return self._form(clouds).gram(clouds[::dim], images) * unit.square()
 
-    def _squared_norms(self, decoder: Decoder, codes: Tensor, probes: Tensor) -> Tensor:
-        """Return ``v' G v``, of shape ``(B,)``."""
-        clouds, images, unit = self._push(decoder, codes, probes)
-        return self._form(clouds).gram(clouds, images).flatten() * unit.square()
-
-    def _products(self, decoder: Decoder, codes: Tensor, probes: Tensor) -> Tensor:
+    def _products(self, decoder: Decoder, samples: Samples, probes: Tensor) -> Tensor:
         """Return ``G v``, of shape ``(B, m)``, as the pull-back of ``H J v``."""
-        wanted = torch.is_grad_enabled()
+        wanted, (codes, rows, batch_size) = torch.is_grad_enabled(), samples
         with torch.enable_grad():
             if not torch.compiler.is_compiling():
                 codes = codes.clone().requires_grad_()
-            clouds, images, unit = self._push(decoder, codes, probes)
+            clouds, images, unit = self._push(decoder, Samples(codes, rows, batch_size), probes)
         forces = self._form(clouds).apply(clouds, images)[:, 0] / unit.to(images)
         if torch.compiler.is_compiling():  # It cannot trace autograd.grad.
+            decoder.context_rows = rows
             (pulled,) = torch.func.vjp(decoder, codes)[1](forces)
         else:
             (pulled,) = torch.autograd.grad(clouds, codes, forces, create_graph=wanted)
         return pulled * unit.square()
 
-    def _push(self, decoder: Decoder, codes: Tensor, vectors: Tensor) -> tuple[Tensor, ...]:
+    def _push(
+        self, decoder: Decoder, samples: Samples, vectors: Tensor, needs_one_cloud: bool = False
+    ) -> tuple[Tensor, ...]:
         """Return the clouds, the images ``(B, 1, n, D)`` of `vectors` over a unit, and that unit.
 
         The loss is of the fourth degree in the images, so a nearly constant decoder would underflow
         it. They are scaled to about one bandwidth, and the unit ``(1,)`` has the widest float.
         """
-        if torch.is_grad_enabled():
-            clouds, images = decoder.push_forward(codes, vectors[:, None])
-        else:
-            parts = (x.split(_DIRECTIONS_AT_ONCE) for x in (codes, vectors[:, None]))
-            clouds, images = map(torch.cat, zip(*map(decoder.push_forward, *parts), strict=True))
-        clouds = as_input_cloud(clouds, "the decoder's output")
-        images = as_input(images, "the decoder's derivative")
+        clouds, images = push_checked(decoder, samples, vectors, needs_one_cloud)
         length = self.bandwidth if self.metric == "fisher" and self.bandwidth else 1.0
         unit = (images.detach().abs().amax() / length).clamp_min(2.0**-63)
         return clouds, images / unit, unit.to(dispatch.widest_float(unit.device))[None]
@@ -331,19 +351,3 @@ class IsometricRegularizer(nn.Module):
             return EuclideanForm()
         _, n_points, dim = clouds.shape
         return FisherForm(n_points, dim, self.bandwidth, self.quadrature, device=clouds.device)
-
-
-def _may_raise(tensor: Tensor) -> bool:
-    """Whether the values of `tensor` can be read without waiting for a device."""
-    return tensor.is_cpu and not torch.compiler.is_compiling()
-
-
-def _nan_if_random(value: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """Return `value` if two clouds of one code are equal, up to what half precision explains."""
-    differ = (first - second).abs().amax() > 0.02 * first.abs().amax()
-    if _may_raise(differ) and differ:
-        raise ValueError(
-            "decoder must give the same cloud for the same code if G is to be formed, but it "
-            "is random even in evaluation mode: use form='probe'"
-        )
-    return value.masked_fill(differ, math.nan)
