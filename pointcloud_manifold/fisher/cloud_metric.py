@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,6 +81,11 @@ class CloudMetric:
         """Return ``H v`` for one vector ``(B, n D)`` at each point."""
         fields = vectors.reshape(-1, 1, *self.shape)
         return self._scaled(self.form.apply(points.reshape(-1, *self.shape), fields).flatten(1))
+
+    def operator(self, points: Tensor, n_products: int) -> Callable[[Tensor], Tensor]:
+        """Return `apply` at these points, prepared for about `n_products` calls."""
+        product = self.form.operator(points.reshape(-1, *self.shape), n_products)
+        return lambda vectors: self._scaled(product(vectors.reshape(-1, *self.shape)).flatten(1))
 
     def matrix(self, points: Tensor) -> Tensor:
         """Return ``H``, of shape ``(B, n D, n D)``."""

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -109,6 +110,18 @@ class FisherForm:
     def apply(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return ``H v`` for each direction."""
         return _apply(cloud, vectors, self.frame, tuple(self._settings))
+
+    def operator(self, cloud: Tensor, n_products: int) -> Callable[[Tensor], Tensor]:
+        """Return ``v -> H v`` for one field ``(B, n, D)`` at a time.
+
+        For a `fixed` form, it is prepared so that about `n_products` calls take the least time.
+        Only a single product is sure to be differentiable in its field.
+        """
+        rule, frame = _choose_rule(tuple(self._settings)), self.frame
+        sparse = None
+        if isinstance(rule, LatticeRule) and n_products > 1 and cloud.numel():
+            sparse = rule.operator(place(cloud, frame), frame, n_products)
+        return sparse or (lambda v: self.apply(cloud, v[:, None])[:, 0])
 
     def matrix(self, cloud: Tensor) -> Tensor:
         """Return ``H``, of shape ``(B, n D, n D)``."""

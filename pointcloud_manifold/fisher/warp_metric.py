@@ -1,5 +1,6 @@
 """The Fisher metric of a template's smooth warps, as the solvers see it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -41,9 +42,12 @@ class WarpMetric(Pullback):
 
     def apply(self, points: Tensor, vectors: Tensor) -> Tensor:
         """Return ``G v`` for one vector ``(B, dim)`` at each point, without forming G."""
-        images = self.form.apply(*self._push_forward(points, vectors[:, None]))[:, 0]
-        products = (self.warp.basis.T @ images).flatten(1).to(vectors)
-        return self.scale * (products + self.weight * vectors)
+        return self.operator(points, 1)(vectors)
+
+    def operator(self, points: Tensor, n_products: int) -> Callable[[Tensor], Tensor]:
+        """Return `apply` at these points, prepared for about `n_products` calls."""
+        product = fisher_operator(self.warp, points, self.form, n_products)
+        return lambda vectors: self.scale * (product(vectors) + self.weight * vectors)
 
     def matrix(self, points: Tensor) -> Tensor:
         """Return ``G``, of shape ``(B, dim, dim)``."""
@@ -80,6 +84,19 @@ class WarpMetric(Pullback):
     def _push_forward(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         codes, rows = (x.to(self.warp.basis) for x in (codes, vectors.flatten(0, 1)))
         return self.warp(codes), self.warp.displacements(rows).unflatten(0, vectors.shape[:2])
+
+
+def fisher_operator(
+    warp: SmoothWarp, codes: Tensor, form: FisherForm, n_products: int
+) -> Callable[[Tensor], Tensor]:
+    """Return ``v -> B' H B v`` for one vector at each of `codes`, as in `FisherForm.operator`."""
+    product = form.operator(warp(codes.to(warp.basis)), n_products)
+
+    def apply(vectors: Tensor) -> Tensor:
+        images = warp.basis.T @ product(warp.displacements(vectors.to(warp.basis)))
+        return images.flatten(1).to(vectors)
+
+    return apply
 
 
 def rough_matrix(warp: SmoothWarp, code: Tensor, form: FisherForm, weight: float) -> Tensor:

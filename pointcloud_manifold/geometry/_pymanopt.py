@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from pointcloud_manifold._validation import (
     as_real,
     as_shaped,
     check_not_negative,
+    check_positive,
 )
 from pointcloud_manifold.fisher.cloud_metric import CloudMetric
 from pointcloud_manifold.fisher.pullback import Pullback
@@ -25,14 +27,20 @@ from pointcloud_manifold.geometry._scaling import native_metric
 from pointcloud_manifold.geometry._space import OpenSpace
 from pointcloud_manifold.solvers.curvature import connection_transposed
 from pointcloud_manifold.solvers.inverse import MIN_EIGENVALUE_RATIO, Inverse
-from pointcloud_manifold.solvers.linear import eigenvalue_bound
+from pointcloud_manifold.solvers.linear import RESIDUAL, eigenvalue_bound
 
 #: A step out of a decoder's domain is halved up to this many times.
 _MAX_HALVINGS = 60
+#: The loosest default for `rtol`, and the tightest `rtol` that the coarse lattice serves.
+_MAX_DEFAULT_RTOL, _COARSE_RTOL = 0.1, 0.01
 
 
 def to_pymanopt(
-    space: OpenSpace, damping: float = 1e-2, random_state: RandomState = None
+    space: OpenSpace,
+    damping: float = 1e-2,
+    random_state: RandomState = None,
+    *,
+    rtol: float | None = None,
 ) -> "PymanoptManifold":
     r"""Return `space` as a pymanopt manifold, on which optimizers follow the natural gradient.
 
@@ -52,6 +60,11 @@ def to_pymanopt(
         At least zero. Less gives a more natural gradient, and slower solves for large clouds.
     random_state : int, NumPy generator or None
         For the manifold's random points and vectors.
+    rtol : float, optional
+        The relative residual of the natural gradient on clouds of over 200 coordinates, which is
+        found by iteration. By default it is the damping, from 1e-6 to 0.1, so that the error is no
+        larger than the change that the damping makes. From 0.01 on, G also comes from a coarser
+        lattice. Pass 1e-6 to check a gradient by finite differences.
 
     Returns
     -------
@@ -78,7 +91,11 @@ def to_pymanopt(
             f"space must be a PointCloudStatisticalManifold or a LatentSpace, got {space!r}"
         )
     damping = check_not_negative(damping, "damping")
-    return PymanoptManifold(space, damping, as_generator(random_state))
+    if rtol is None:
+        rtol = min(max(damping, RESIDUAL), _MAX_DEFAULT_RTOL)
+    elif check_positive(rtol, "rtol") >= 1:
+        raise ValueError(f"rtol must be below 1, got {rtol!r}")
+    return PymanoptManifold(space, damping, rtol, as_generator(random_state))
 
 
 @dataclasses.dataclass
@@ -89,23 +106,42 @@ class _DampedMetric:
     damping: float
     #: The last code, its clouds and its matrix. Optimizers ask for many products at a point.
     _cache: tuple[Tensor, Tensor, Tensor] | None = dataclasses.field(default=None, init=False)
+    #: The last two clouds, each with its `operator`. Conjugate gradients look one step back.
+    _operators: list[tuple[Tensor, Callable[[Tensor], Tensor]]] = dataclasses.field(
+        default_factory=list, init=False
+    )
 
     def __post_init__(self) -> None:
         self.batch_size, self.max_eigenvalue = self.core.batch_size, eigenvalue_bound(self.core)
 
     def fixed(self, rtol: float = 1.0) -> Self:
-        return dataclasses.replace(self, core=self.core.fixed(rtol))
+        return self if rtol == 1 else dataclasses.replace(self, core=self.core.fixed(rtol))
 
     def gram(self, points: Tensor, vectors: Tensor) -> Tensor:
         if self.max_eigenvalue is None:
             return vectors @ self.matrix(points) @ vectors.mT
+        if not points.requires_grad and (product := self._kept_operator(points)):
+            return vectors @ torch.stack([product(x) for x in vectors.unbind(1)], 2)
         shift = self.damping * self.max_eigenvalue
         return self.core.gram(points, vectors) + shift * vectors @ vectors.mT
 
     def apply(self, points: Tensor, vectors: Tensor) -> Tensor:
-        """Return ``M v`` on clouds. The solvers use a latent metric only through its matrix."""
-        assert self.max_eigenvalue is not None
-        return self.core.apply(points, vectors) + self.damping * self.max_eigenvalue * vectors
+        return self.operator(points, 1)(vectors)
+
+    def operator(self, points: Tensor, n_products: int) -> Callable[[Tensor], Tensor]:
+        """Return ``v -> M v``. The solvers use a decoder's metric only through its matrix."""
+        if product := self._kept_operator(points):
+            return product
+        core: Any = self.core
+        undamped, shift = core.operator(points, n_products), self.damping * core.max_eigenvalue
+        self._operators = [
+            (points, lambda v: undamped(v).add_(v, alpha=shift)),
+            *self._operators[:1],
+        ]
+        return self._operators[0][1]
+
+    def _kept_operator(self, points: Tensor) -> Callable[[Tensor], Tensor] | None:
+        return next((product for at, product in self._operators if at.equal(points)), None)
 
     def matrix(self, points: Tensor) -> Tensor:
         if isinstance(self.core, CloudMetric) or points.requires_grad:
@@ -127,13 +163,15 @@ class _DampedMetric:
 class PymanoptManifold(Manifold):
     """What `to_pymanopt` returns. As in pymanopt, points come before vectors."""
 
-    def __init__(self, space: OpenSpace, damping: float, generator: np.random.Generator) -> None:
+    def __init__(
+        self, space: OpenSpace, damping: float, rtol: float, generator: np.random.Generator
+    ) -> None:
         super().__init__(f"{type(space).__name__} of shape {space.shape}", space.dim)
         self._space, self._metric, self._generator = space, native_metric(space), generator
         core: Any = self._metric._core
-        # Solves need a quadrature that is exactly bilinear, as a latent metric's matrix already is.
-        core = core.fixed(strict=True) if isinstance(core, CloudMetric) else core
-        self._damped = _DampedMetric(core, damping)
+        # Solves need a quadrature that is exactly bilinear.
+        core = core.fixed(strict=rtol < _COARSE_RTOL)
+        self._damped, self._rtol = _DampedMetric(core, damping), rtol
         #: The inverse metric at the last point, with the Euclidean and natural gradients there.
         self._last: tuple[Inverse, Tensor, Tensor] | None = None
 
@@ -258,7 +296,8 @@ class PymanoptManifold(Manifold):
             inverse = Inverse(self._damped, points)
             if self.damping <= min_ratio:  # Otherwise the damping keeps M regular.
                 inverse.check_conditioning(min_ratio)
-            last = self._last = inverse, covector, inverse(covector)
+            gradient = inverse.solver(points, covector, residual=self._rtol)
+            last = self._last = inverse, covector, gradient
         return last[0], last[2]
 
     def _one(self, value: Any, name: str) -> Tensor:

@@ -23,6 +23,8 @@ from pointcloud_manifold.solvers.result import ConvergenceError
 _DENSE_ROWS_PER_VECTOR, _MAX_DENSE_ROWS = 64, 3072
 #: The relative error of a Lanczos draw, in the damped metric's norm, and the limit on iterations.
 _RTOL, _MAX_ITERATIONS = 0.01, 1500
+#: About how many iterations a draw takes.
+_USUAL_ITERATIONS = 24
 #: The Krylov space is exhausted when less than this share of a product lies outside it.
 _BREAKDOWN = 100 * torch.finfo(torch.float32).eps
 #: The largest damping, which leaves white noise, and how many smaller ones are tried per decade.
@@ -80,14 +82,15 @@ class DampedGaussian:
         eigenvalues = eigenvalues / (eigenvalue_bound(metric) or largest.where(largest > 0, 1.0))
         return (noise @ axes * self._damp(eigenvalues, 1.0).rsqrt()[:, None]) @ axes.mT
 
-    def _lanczos(self, metric: InnerProduct, scale: float, points: Tensor, noise: Tensor) -> Tensor:
+    def _lanczos(self, metric: Any, scale: float, points: Tensor, noise: Tensor) -> Tensor:
         """Draw one vector for each row. All dampings share the Krylov space of G and the noise."""
         norms = noise.norm(dim=1, keepdim=True)
         basis, betas = [torch.zeros_like(noise), noise / norms], [0 * norms]
         alphas: list[Tensor] = []
+        product = metric.operator(points, _USUAL_ITERATIONS)
         while len(alphas) < _MAX_ITERATIONS:
             for _ in range(max(4, len(alphas) // 6)):
-                image = metric.apply(points, basis[-1]) / scale
+                image = product(basis[-1]) / scale
                 rest = image - betas[-1] * basis[-2]
                 alphas.append(dot(rest, basis[-1]))
                 rest = rest - alphas[-1] * basis[-1]

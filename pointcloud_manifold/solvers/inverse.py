@@ -36,12 +36,12 @@ class Inverse:
     def __init__(self, metric: InnerProduct, points: Tensor, dense: bool = False) -> None:
         self.metric, self.points, self.solver = metric, points, DampedSolver(metric, damping=0.0)
         dense = dense or points.shape[1] <= SMALL_DIM or not eigenvalue_bound(metric)
-        self._factor = self.solver.factorize(points) if dense else None
+        self._factor = self.solver.factorize(points).lower if dense else None
 
     def __call__(self, covectors: Tensor) -> Tensor:
         """Return v with ``G v = covectors``, both ``(B, dim)``."""
         if self._factor is not None:
-            return self.solver.substitute(covectors)
+            return self.solver(self.points, covectors)
         return _IterativeSolve.apply(self.points, covectors, self)
 
     def matrix(self) -> Tensor:

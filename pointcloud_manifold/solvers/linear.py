@@ -8,7 +8,9 @@ systems are damped, as in the Levenberg-Marquardt method:
 Along directions in which G is far below the diagonal matrix D, the solution stays at the guess.
 """
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,11 +24,13 @@ SMALL_DIM = 200
 _TINY_DIM = 120
 #: The most entries of the factors that a solver keeps: those of one cloud of 2,048 points in 3-D.
 _MAX_FACTOR_ENTRIES = 6144**2
-#: Conjugate gradients stop at this relative residual.
-_RESIDUAL = 1e-6
+#: By default, conjugate gradients stop at this relative residual.
+RESIDUAL = 1e-6
 #: The limits on their iterations: with an earlier factor, before it is renewed; without one, when
 #: they have cost as much as a factorization; and for a matrix that is too large to factorize.
 _PRECONDITIONED_ITERATIONS, _PLAIN_ITERATIONS, _MAX_ITERATIONS = 24, 200, 20_000
+#: About how many of them reduce the residual tenfold, without a factor.
+_ITERATIONS_PER_DECADE = 10
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
@@ -54,6 +58,38 @@ def damping_diagonal(matrices: Tensor, damping: float) -> Tensor:
     return damping * diagonal.where(diagonal > 0, mean.where(mean > 0, 1.0))
 
 
+class DampedFactor:
+    """The Cholesky factors of ``G + D``, for `matrices` G ``(B, dim, dim)``.
+
+    For `damping` and `bound`, see `DampedSolver` and `eigenvalue_bound`.
+
+    Attributes
+    ----------
+    diagonal : Tensor of shape (B, dim), or float
+        That of D.
+    lower : Tensor of shape (B, dim, dim)
+        NaN where ``G + D`` is not positive definite.
+    """
+
+    def __init__(self, matrices: Tensor, damping: float, bound: float | None = None) -> None:
+        self.diagonal = damping * bound if bound else damping_diagonal(matrices, damping)
+        matrices = matrices.diagonal_scatter(matrices.diagonal(0, 1, 2) + self.diagonal, 0, 1, 2)
+        lower, failed = torch.linalg.cholesky_ex(matrices)
+        self.lower = lower.masked_fill(failed[:, None, None] > 0, torch.nan)
+
+    def solve(self, covectors: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Return v with ``(G + D) v = covectors``, both ``(b, dim)``, for these `rows` of G.
+
+        A single matrix serves all covectors.
+        """
+        shared = len(self.lower) == 1
+        lower = self.lower[0] if shared else self.lower[rows]
+        columns = covectors.T if shared else covectors[..., None]
+        columns = torch.linalg.solve_triangular(lower, columns, upper=False)
+        columns = torch.linalg.solve_triangular(lower.mT, columns, upper=True)
+        return columns.mT.reshape(covectors.shape)
+
+
 class DampedSolver:
     """Solves ``G v + D (v - guess) = p``, once or many times, at fixed or slowly moving points.
 
@@ -69,71 +105,75 @@ class DampedSolver:
         G's diagonal, and should exceed the dimension times the decoder's rounding error.
     repeated : bool
         Whether many solves will follow, so that it pays to factorize at the first one.
-
-    Attributes
-    ----------
-    factor : Tensor of shape (B, dim, dim), or None
-        The last lower Cholesky factor of ``G + D``. It is NaN where that is not positive definite.
     """
 
     def __init__(self, metric: InnerProduct, damping: float, repeated: bool = False) -> None:
         self._bound, self._damping, self._repeated = eigenvalue_bound(metric), damping, repeated
         # Conjugate gradients need products that are exactly linear.
-        self._metric = metric.fixed() if self._bound else metric
-        self._diagonal: Tensor | float = damping * (self._bound or 0.0)
+        self._metric: Any = metric.fixed() if self._bound else metric
+        #: The last factor, and the points at which it was computed.
+        self._factor: DampedFactor | None = None
         self._points: Tensor | None = None
-        self.factor: Tensor | None = None
 
-    def __call__(self, points: Tensor, covectors: Tensor, guess: Tensor | None = None) -> Tensor:
-        """Return v. All shapes are ``(B, dim)``, and the default guess is zero."""
+    def __call__(
+        self,
+        points: Tensor,
+        covectors: Tensor,
+        guess: Tensor | None = None,
+        residual: float = RESIDUAL,
+    ) -> Tensor:
+        """Return v. All shapes are ``(B, dim)``, and the default guess is zero.
+
+        An iterative solve stops at the relative `residual`.
+        """
         guess = torch.zeros_like(covectors) if guess is None else guess
         if points is self._points or factors_fit(points):
-            return self._solve(points, covectors, guess)
+            return self._solve(points, covectors, guess, residual)
         return map_chunks(
-            lambda *chunk: DampedSolver(self._metric, self._damping)._solve(*chunk),
+            lambda *chunk: DampedSolver(self._metric, self._damping)._solve(*chunk, residual),
             points,
             covectors,
             guess,
             entries_each=points.shape[1] ** 2,
         )
 
-    def factorize(self, points: Tensor) -> Tensor:
+    def factorize(self, points: Tensor) -> DampedFactor:
         """Factorize ``G + D`` at `points` now, whatever its size, and return the factor."""
-        matrix = self._metric.matrix(points)
-        if not self._bound:
-            self._diagonal = damping_diagonal(matrix, self._damping)
-        matrix = matrix.diagonal_scatter(matrix.diagonal(0, 1, 2) + self._diagonal, 0, 1, 2)
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        self._points, self.factor = points, factor.masked_fill(failed[:, None, None] > 0, torch.nan)
-        return self.factor
+        self._factor = DampedFactor(self._metric.matrix(points), self._damping, self._bound)
+        self._points = points
+        return self._factor
 
-    def substitute(self, covectors: Tensor) -> Tensor:
-        """Apply the inverse of the last factorized matrix to ``(B, dim)`` or ``(B, m, dim)``."""
-        assert self.factor is not None, "factorize comes first"
-        columns = covectors[..., None] if covectors.ndim == 2 else covectors.mT
-        columns = torch.linalg.solve_triangular(self.factor, columns, upper=False)
-        columns = torch.linalg.solve_triangular(self.factor.mT, columns, upper=True)
-        return columns.mT.reshape(covectors.shape)
+    def _solve(self, points: Tensor, covectors: Tensor, guess: Tensor, residual: float) -> Tensor:
+        factor = self._factor
+        if factor is None or points is not self._points:
+            if (steps := self._iterate(points, covectors, guess, residual)) is not None:
+                return guess + steps
+            factor = self.factorize(points)
+        return factor.solve(covectors + factor.diagonal * guess)
 
-    def _solve(self, points: Tensor, covectors: Tensor, guess: Tensor) -> Tensor:
-        if points is not self._points:
-            if max_iterations := self._iterations_worth_trying(points):
-                steps = _conjugate_gradients(
-                    lambda x: self._metric.apply(points, x) + self._diagonal * x,
-                    (lambda x: x) if self.factor is None else self.substitute,
-                    covectors - self._metric.apply(points, guess),
-                    covectors,
-                    max_iterations,
-                )
-                if steps is not None:
-                    return guess + steps
-                if max_iterations == _MAX_ITERATIONS:
-                    raise ValueError(
-                        f"the metric on {points.shape[1]:,} coordinates is too close to singular "
-                        "to invert: use a smaller bandwidth, or fewer points"
-                    )
-            self.factorize(points)
-        return self.substitute(covectors + self._diagonal * guess)
+    def _iterate(
+        self, points: Tensor, covectors: Tensor, guess: Tensor, residual: float
+    ) -> Tensor | None:
+        """Return ``v - guess`` by conjugate gradients, or None if it is quicker to factorize."""
+        if not (max_iterations := self._iterations_worth_trying(points)):
+            return None
+        expected = min(max_iterations // 2, round(-_ITERATIONS_PER_DECADE * math.log10(residual)))
+        product = self._metric.operator(points, expected)
+        shift = self._damping * (self._bound or 0.0)
+        steps = _conjugate_gradients(
+            lambda x: product(x).add_(x, alpha=shift),
+            (lambda x: x) if self._factor is None else self._factor.solve,
+            covectors - product(guess),
+            covectors,
+            residual,
+            max_iterations,
+        )
+        if steps is None and max_iterations == _MAX_ITERATIONS:
+            raise ValueError(
+                f"the metric on {points.shape[1]:,} coordinates is too close to singular to "
+                "invert: use a smaller bandwidth, or fewer points"
+            )
+        return steps
 
     def _iterations_worth_trying(self, points: Tensor) -> int:
         """Return how many conjugate-gradient iterations to try before factorizing."""
@@ -142,7 +182,7 @@ class DampedSolver:
             return 0
         if not factors_fit(points[:1]):
             return _MAX_ITERATIONS
-        if self.factor is not None:
+        if self._factor is not None:
             return _PRECONDITIONED_ITERATIONS if dim >= _TINY_DIM else 0
         return 0 if self._repeated or dim <= SMALL_DIM else min(dim // 6, _PLAIN_ITERATIONS)
 
@@ -152,6 +192,7 @@ def _conjugate_gradients(
     precondition: Callable[[Tensor], Tensor],
     targets: Tensor,
     reference: Tensor,
+    residual: float,
     max_iterations: int,
 ) -> Tensor | None:
     """Solve the positive definite systems ``apply(x) = targets``; return None if any is too slow.
@@ -161,15 +202,16 @@ def _conjugate_gradients(
     """
     solutions, residuals, directions = torch.zeros_like(targets), targets, precondition(targets)
     squares = dot(residuals, directions)
-    goals = _RESIDUAL**2 * squares.maximum(dot(reference, precondition(reference)))
+    goals = residual**2 * squares.maximum(dot(reference, precondition(reference)))
     for _ in range(max_iterations):
         if not (running := squares > goals).any():
             return solutions
         directions = directions.where(running, 0.0)
         images = apply(directions)
         steps = (squares / dot(directions, images)).where(running, 0.0)
-        solutions, residuals = solutions + steps * directions, residuals - steps * images
+        solutions = solutions.addcmul(steps, directions)
+        residuals = residuals.addcmul(steps, images, value=-1)
         preconditioned, previous = precondition(residuals), squares
         squares = dot(residuals, preconditioned)
-        directions = preconditioned + squares / previous * directions
+        directions = preconditioned.addcmul(squares / previous, directions)
     return None

@@ -46,7 +46,7 @@ def bowl(manifold, target, decorator="pytorch"):
 @pytest.mark.parametrize("kind", ["clouds", "latent", "large"])
 def test_taylor_remainders_of_the_gradient_and_the_hessian(kind):
     space, x = make_space(kind)
-    manifold = pcm.to_pymanopt(space, damping=0.3, random_state=0)
+    manifold = pcm.to_pymanopt(space, damping=0.3, random_state=0, rtol=1e-6)
     problem = bowl(manifold, x + normal(*x.shape))
     v, w = (manifold.random_tangent_vector(x) for _ in range(2))
     gradient, hessian = problem.riemannian_gradient(x), problem.riemannian_hessian(x, v)
@@ -149,9 +149,24 @@ def test_steps_stay_in_the_domain_of_the_decoder():
 def test_large_clouds_need_no_matrix():
     jitter, covector, v = normal(3, 24_000, 1)  # Its matrix is past the limit on dense ones.
     cloud = np.arange(24_000)[:, None] + 0.2 * jitter
-    manifold = pcm.to_pymanopt(pcm.PointCloudStatisticalManifold.from_clouds(cloud))
+    manifold = pcm.to_pymanopt(pcm.PointCloudStatisticalManifold.from_clouds(cloud), rtol=1e-6)
     gradient = manifold.euclidean_to_riemannian_gradient(cloud, covector)
     assert manifold.inner_product(cloud, gradient, v) == pytest.approx((covector * v).sum(), 1e-4)
+
+
+@pytest.mark.parametrize("damping", [1e-3, 1e-2, 1e-1])
+def test_an_iterated_gradient_errs_less_than_the_damping_and_has_the_exact_slope(damping):
+    cloud, covector = 2 * normal(2, 400, 3)
+    space = pcm.PointCloudStatisticalManifold(400, 3, 0.3)
+    manifold = pcm.to_pymanopt(space, damping)
+    gradient = manifold.euclidean_to_riemannian_gradient(cloud, covector)
+    form = FisherForm(400, 3, 0.3).fixed(strict=damping < 0.01)
+    image = (
+        form.apply(torch.tensor(cloud)[None], torch.tensor(gradient)[None, None]).numpy().ravel()
+    )
+    residual = image + damping / (400 * 0.3**2) * gradient.ravel() - covector.ravel()
+    assert np.linalg.norm(residual) < damping * np.linalg.norm(covector)
+    assert manifold.norm(cloud, gradient) ** 2 == pytest.approx((covector * gradient).sum())
 
 
 def test_damping_makes_coincident_points_usable():
@@ -189,6 +204,8 @@ def test_bad_input_is_named():
         pcm.to_pymanopt(pcm.PointCloudStatisticalManifold(3, 2, 0.5, equip=False))
     with pytest.raises(ValueError, match=r"damping must be .* got -1"):
         pcm.to_pymanopt(space, damping=-1)
+    with pytest.raises(ValueError, match="rtol must be below 1"):
+        pcm.to_pymanopt(space, rtol=1)
     with pytest.raises(ValueError, match="euclidean_gradient must be finite"):
         pcm.to_pymanopt(space).euclidean_to_riemannian_gradient(CLOUD, CLOUD * np.nan)
     with pytest.raises(ValueError, match=r"point must have shape \(3, 2\), got \(1, 3, 2\)"):

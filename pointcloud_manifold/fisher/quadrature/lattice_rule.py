@@ -15,6 +15,9 @@ The CPU starts on a cheap lattice, and integrates a cloud again if the result ca
   aligned with the lattice. Then the error is measured by moving the cloud half a cell, which
   reverses its sign. A cloud whose value changes is integrated on a fine lattice.
 
+The sparse matrix that serves many directions at once cannot tell whether aliasing cancels, so a
+rule that refines takes it on a fine lattice.
+
 Other devices would have to wait for the result to decide that, so they take one fine lattice.
 """
 
@@ -146,23 +149,47 @@ class LatticeRule:
     cancels: bool = True
     #: Whether devices other than the CPU take one lattice instead of refining.
     _never_waits: ClassVar = True
+    #: Whether the kernel has a `lattice.SparseMatrix`.
+    _has_matrix: ClassVar = True
 
     def gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the m directions."""
-        return self._integrate(cloud, vectors, gram=True)
+        rule = self
+        if self._sparse_pays(vectors.shape[1], cloud, vectors):
+            rule = _SparseRule(self.rtol, self.refine, self.cancels and not self.refine)
+        return rule._integrate(cloud, vectors, gram=True)
 
     def apply(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """Return ``H v`` for each direction, of shape ``(B, m, n, D)``."""
         return self._integrate(cloud, vectors, gram=False)
 
-    def matrix(self, cloud: Tensor, frame: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return ``H``, for directions whose rows `frame` multiplies.
+    def operator(
+        self, cloud: Tensor, frame: Tensor, n_products: int
+    ) -> Callable[[Tensor], Tensor] | None:
+        """Return ``v -> H v`` for fields ``(B, n, D)`` as in `matrix`, if that beats `apply`."""
+        if self.refine or not self._sparse_pays(n_products, cloud, frame):
+            return None
+        return lattice.SparseMatrix(cloud, self._matrix_grid(cloud), frame).apply
 
-        All entries share one lattice, which keeps H semi-definite: that of `apply` if the rule
-        does not refine, and else one that is accurate for the motions of single points.
+    def matrix(self, cloud: Tensor, frame: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return ``H``, for directions whose rows `frame` multiplies."""
+        if self._sparse_pays(cloud[0].numel(), cloud, frame):
+            return lattice.SparseMatrix(cloud, self._matrix_grid(cloud), frame).dense(dtype)
+        return lattice.matrix(cloud, self._matrix_grid(cloud), frame, dtype)
+
+    def _matrix_grid(self, cloud: Tensor) -> lattice.Grid:
+        """Return one lattice for all entries, which keeps H semi-definite.
+
+        It is that of `apply` if the rule does not refine, and else one that is accurate for the
+        motions of single points.
         """
-        grid = choose_grid(self.rtol, self._starts_coarse(cloud) and not self.refine, 0)
-        return lattice.matrix(cloud, grid, frame, dtype)
+        return choose_grid(self.rtol, self._starts_coarse(cloud) and not self.refine, 0)
+
+    def _sparse_pays(self, n_products: int, cloud: Tensor, *others: Tensor) -> bool:
+        if not (self._has_matrix and lattice.SparseMatrix.serves(n_products, cloud, *others)):
+            return False
+        otherwise = choose_grid(self.rtol, self._starts_coarse(cloud), 0)
+        return lattice.SparseMatrix.pays(n_products, cloud, self._matrix_grid(cloud), otherwise)
 
     def _starts_coarse(self, cloud: Tensor) -> bool:
         return self.cancels and starts_coarse(*cloud.shape[1:])
@@ -206,3 +233,12 @@ class LatticeRule:
 
             stays = aliasing_cancels(cloud, grid, counts, needed == level, agrees)
         return values, np.stack([stays, needed], 1)
+
+
+class _SparseRule(LatticeRule):
+    """The same inner products, from the sparse matrix."""
+
+    def _evaluate(
+        self, cloud: Tensor, vectors: Tensor, gram: bool, coarse: bool, level: int
+    ) -> tuple[Tensor, ...]:
+        return (lattice.SparseMatrix(cloud, choose_grid(self.rtol, coarse, level)).gram(vectors),)

@@ -106,6 +106,7 @@ class SigmoidLatticeRule(LatticeRule):
 
     #: The number of its nodes depends on the cloud, so the host waits for the device in any case.
     _never_waits: ClassVar = False
+    _has_matrix: ClassVar = False
 
     def _starts_coarse(self, cloud: Tensor) -> bool:
         return False

@@ -9,6 +9,7 @@ from torch import Tensor
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.fisher.form import FisherForm
 from pointcloud_manifold.fisher.warp import SmoothWarp
+from pointcloud_manifold.fisher.warp_metric import fisher_operator
 from pointcloud_manifold.solvers.fitting.motions import velocity_fields
 
 #: A variance below this share of the first, or below the second number, is rounding error.
@@ -65,14 +66,13 @@ def warp_components(
     motions to project out, among those of `velocity_fields`.
     """
     mean, (n_points, dim) = codes.mean(0, keepdim=True), warp.template.shape
-    cloud, form = warp(mean), FisherForm(n_points, dim, bandwidth).fixed()
+    product = fisher_operator(warp, mean, FisherForm(n_points, dim, bandwidth).fixed(), len(codes))
 
     def apply(vectors: Tensor) -> Tensor:
-        images = form.apply(cloud, warp.displacements(vectors)[None])[0]
-        return (warp.basis.T @ images).flatten(1)
+        return torch.cat([product(vector) for vector in vectors.split(1)])
 
     # An affine motion is known from the velocities of the origin and of the unit vectors.
-    corners = torch.eye(1 + dim)[:, 1:].to(cloud)
+    corners = torch.eye(1 + dim)[:, 1:].to(warp.template)
     fields = velocity_fields((corners - warp.center) / warp.radius)[posing] * warp.radius
     matrices = (corners[1:] + fields[:, 1:] - fields[:, :1]).mT
     motions = warp.then_affine(mean.expand(len(fields), -1), matrices, fields[:, 0]) - mean

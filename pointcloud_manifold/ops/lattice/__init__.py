@@ -12,9 +12,11 @@ from pointcloud_manifold.ops.lattice._forms import (
 )
 from pointcloud_manifold.ops.lattice._grid import Grid
 from pointcloud_manifold.ops.lattice._matrix import matrix
+from pointcloud_manifold.ops.lattice._sparse import SparseMatrix
 
 __all__ = [
     "Grid",
+    "SparseMatrix",
     "apply",
     "cover",
     "gram",

@@ -11,6 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
+
 #: How many numbers the temporary arrays of a chunk may hold. On the CPU they fit either a core's
 #: cache or a modest share of memory. Other devices get large chunks, since each costs launches.
 _CACHE_ENTRIES, _CPU_ENTRIES, _DEVICE_ENTRIES = 2**18, 2**22, 2**26
@@ -45,7 +47,8 @@ def map_chunks(
     pieces = chunks(len(tensors[0]), entries_each, tensors[0].device, in_cache=in_cache)
     if len(pieces) == 1:
         return function(*tensors)
-    return torch.cat([function(*(tensor[piece] for tensor in tensors)) for piece in pieces])
+    with progress("Computing", len(pieces)) as bar:
+        return torch.cat([function(*(x[piece] for x in tensors)) for piece in bar.each(pieces)])
 
 
 def blocks(

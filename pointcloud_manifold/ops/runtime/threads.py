@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold.ops.runtime import dispatch
 
 #: Work shorter than this is not worth waking a thread for.
@@ -26,6 +27,8 @@ _MIN_SECONDS = 1e-4
 _MAX_PIECES_PER_THREAD = 8
 #: Python notices Ctrl-C only between pieces, so no piece should take longer than this.
 _MAX_SECONDS = 0.1
+#: Work longer than this reports its progress.
+_LONG_SECONDS = 1.0
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _OMP_PAUSE_SOFT = 1
@@ -48,7 +51,10 @@ def parallel_for(task: Callable[[int, int], object], n_jobs: int, seconds: float
 
     def next_piece() -> int | None:
         with lock:
-            return None if errors else next(pieces, None)
+            piece = None if errors else next(pieces, None)
+            if piece is not None and seconds > _LONG_SECONDS:
+                bar.reach(piece)
+            return piece
 
     def work(_: object) -> None:
         try:
@@ -57,15 +63,16 @@ def parallel_for(task: Callable[[int, int], object], n_jobs: int, seconds: float
         except BaseException as error:  # An exception cannot pass through OpenMP's C frames.
             errors.append(error)
 
-    if n_threads == 1:
-        work(None)
-    elif openmp is not None:
-        # Ask for all threads: OpenMP would end those that a smaller number leaves out.
-        openmp.GOMP_parallel(_Callback(work), None, torch.get_num_threads(), 0)
-    else:
-        with ThreadPoolExecutor(n_threads - 1) as pool:
-            pool.map(work, range(n_threads - 1))
+    with progress("Computing", n_pieces) as bar:
+        if n_threads == 1:
             work(None)
+        elif openmp is not None:
+            # Ask for all threads: OpenMP would end those that a smaller number leaves out.
+            openmp.GOMP_parallel(_Callback(work), None, torch.get_num_threads(), 0)
+        else:
+            with ThreadPoolExecutor(n_threads - 1) as pool:
+                pool.map(work, range(n_threads - 1))
+                work(None)
     if errors:
         raise errors[0]
 

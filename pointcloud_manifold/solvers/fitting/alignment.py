@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import as_cloud, as_tensor, check_flag, flatten_batches
 from pointcloud_manifold.fisher.form import FisherForm
 from pointcloud_manifold.fisher.spacing import sample_spacing
@@ -17,6 +18,7 @@ from pointcloud_manifold.ops.runtime.chunks import chunks
 from pointcloud_manifold.solvers.fitting.density import (
     DensityFit,
     center_and_radius,
+    gauss_newton_factor,
 )
 from pointcloud_manifold.solvers.fitting.motions import free_parameters, similarity, velocity_fields
 from pointcloud_manifold.solvers.fitting.pose_search import candidate_poses
@@ -149,9 +151,11 @@ def find_poses(
     clouds, centers, radii = _normalize(clouds, "cloud", translate)
     targets, goals, sizes = _normalize(targets, "target", translate)
     parts = []
-    for rows in chunks(n_clouds, _ENTRIES_PER_POINT * (n_points + targets.shape[1])):
-        ratios = None if scale else (radii / sizes)[rows]
-        parts.append(_unit_poses(clouds[rows], targets[rows], ratios, reflect, translate))
+    pieces = chunks(n_clouds, _ENTRIES_PER_POINT * (n_points + targets.shape[1]))
+    with progress("Aligning", len(pieces)) as bar:
+        for rows in bar.each(pieces):
+            ratios = None if scale else (radii / sizes)[rows]
+            parts.append(_unit_poses(clouds[rows], targets[rows], ratios, reflect, translate))
     rotations, shifts, ratios = map(torch.cat, zip(*parts, strict=True))
     scales = ratios * sizes / radii if scale else torch.ones_like(ratios)
     translations = goals + sizes * shifts - scales * centers @ rotations.mT
@@ -168,9 +172,8 @@ def _unit_poses(
         for pair in zip(clouds, targets, strict=True)
     ]
     sigmas = (_BANDWIDTH * clouds.new_tensor(spacings)).clamp(min=_LEAST_BANDWIDTH).view(-1, 1, 1)
-    if (
-        ratios is not None
-    ):  # The sizes may differ, and the kernels must reach across the difference.
+    if ratios is not None:
+        # The sizes may differ, and the kernels must reach across the difference.
         sigmas = sigmas.maximum((ratios / scales[:, 0] - 1).abs())
         scales = ratios[:, None].expand_as(scales)
     # These lengths are in each pair's own bandwidth, so that all pairs share one kernel.
@@ -212,6 +215,6 @@ def _refine(clouds: Tensor, targets: Tensor, scale: bool, translate: bool) -> tu
 
     fields = velocity_fields(clouds) * free[:, None, None]
     matrices = FisherForm(n_points, dim, 1.0).fixed().gram(clouds, fields.float())
-    fit = DensityFit(model, lambda rows, _: matrices[rows], targets, 1.0)
+    fit = DensityFit(model, lambda rows, x: gauss_newton_factor(matrices[rows].to(x)), targets, 1.0)
     found = fit.solve(clouds.new_zeros((n_clouds, len(free))), _TOLERANCE)
     return *similarity(found.points, dim), found.values

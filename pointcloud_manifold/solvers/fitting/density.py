@@ -9,12 +9,14 @@ the model's Fisher matrix, and preconditioning L-BFGS with it follows the natura
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import all_finite
 from pointcloud_manifold.distances import hellinger
 from pointcloud_manifold.fisher.form import FisherForm
@@ -22,7 +24,7 @@ from pointcloud_manifold.fisher.placement import make_frame, place
 from pointcloud_manifold.fisher.quadrature.lattice_rule import grid_for
 from pointcloud_manifold.ops import lattice
 from pointcloud_manifold.solvers.lbfgs import Limits, Minimum, minimize
-from pointcloud_manifold.solvers.linear import damping_diagonal
+from pointcloud_manifold.solvers.linear import DampedFactor
 
 #: The first bandwidth is about this share of the target's radius.
 _COARSEST = 0.25
@@ -46,8 +48,8 @@ class DensityFit:
 
     #: Returns the model's clouds ``(b, n, D)``, and a penalty ``(b,)`` on the parameters.
     model: Callable[[Tensor, Tensor], tuple[Tensor, Tensor | float]]
-    #: Returns Fisher matrices ``(b, dim, dim)``, or one for all, plus half the penalty's Hessian.
-    matrix: Callable[[Tensor, Tensor], Tensor]
+    #: Returns the `gauss_newton_factor` of each fit, or one for all.
+    factor: Callable[[Tensor, Tensor], DampedFactor]
     targets: Tensor
     bandwidth: float | Tensor
 
@@ -72,12 +74,13 @@ class DensityFit:
 
     def preconditioner(self, rows: Tensor, points: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the damped inverse of the Gauss-Newton matrix."""
-        matrix = 2 * self.matrix(rows, points).to(points)
-        matrix.diagonal(0, 1, 2).add_(damping_diagonal(matrix, _DAMPING * points.shape[1]))
-        factors = torch.linalg.cholesky(matrix)
-        if len(factors) == 1:
-            return lambda _, vectors: torch.cholesky_solve(vectors.T, factors[0]).T
-        return lambda some, vectors: torch.cholesky_solve(vectors[..., None], factors[some])[..., 0]
+        factor = self.factor(rows, points)
+        return lambda some, vectors: factor.solve(vectors, some)
+
+
+def gauss_newton_factor(matrices: Tensor) -> DampedFactor:
+    """Factorize Fisher `matrices` ``(b, dim, dim)``, which include half the penalty's Hessian."""
+    return DampedFactor(2 * matrices, _DAMPING * matrices.shape[1])
 
 
 def squared_hellinger(clouds: Tensor, targets: Tensor, bandwidth: float | Tensor) -> Tensor:
@@ -109,12 +112,16 @@ def fit_coarse_to_fine(
     start: Tensor,
     bandwidth: Any,
     tolerance: float = TOLERANCE,
+    factors: dict[Any, DampedFactor] | None = None,
 ) -> Tensor:
     """Return the parameters ``(B, dim)`` that fit `targets`, by ever narrower kernels.
 
     A narrow kernel sees only nearby points, so each fit begins with one that is wide enough to
-    join its cloud at `start` with its target. It ends at `bandwidth`. The two functions return what
-    those of `DensityFit` do. They take parameters, and `matrix` also the present bandwidth.
+    join its cloud at `start` with its target. It ends at `bandwidth`.
+
+    The `model` is that of `DensityFit`, as a function of the parameters alone. From those and the
+    present bandwidth, `matrix` gives the argument of `gauss_newton_factor`. If it depends on the
+    bandwidth alone, `factors` can keep its factors from one call to the next.
     """
     with torch.no_grad():
         clouds = model(start)[0].to(targets)
@@ -126,12 +133,16 @@ def fit_coarse_to_fine(
     sigma = FisherForm(clouds.shape[1], clouds.shape[2], bandwidth).sigma
     levels = ((widest / sigma).clamp(min=1).log() / math.log(_RATIO)).round()
 
-    def at_bandwidth(kernel: Any, goals: Tensor) -> DensityFit:
-        return DensityFit(lambda _, x: model(x), lambda _, x: matrix(x, kernel), goals, kernel)
+    def factor(kernel: Any, _: Tensor, points: Tensor) -> DampedFactor:
+        if factors is not None and kernel in factors:
+            return factors[kernel]
+        found = gauss_newton_factor(matrix(points, kernel).to(points))
+        return found if factors is None else factors.setdefault(kernel, found)
 
     points, power = start.clone(), 2 if np.ndim(bandwidth) else 1  # A matrix is a covariance.
-    for level in range(int(levels.max()), -1, -1):
-        rows, kernel = levels >= level, bandwidth * _RATIO ** (power * level)
-        fit = at_bandwidth(kernel, targets[rows])
-        points[rows] = fit.solve(points[rows], _ROUGH_TOLERANCE if level else tolerance).points
+    with progress("Fitting", float((levels + 1).sum())) as bar:
+        for level in bar.each(range(int(levels.max()), -1, -1), lambda x: int((levels >= x).sum())):
+            rows, kernel = levels >= level, bandwidth * _RATIO ** (power * level)
+            fit = DensityFit(lambda _, x: model(x), partial(factor, kernel), targets[rows], kernel)
+            points[rows] = fit.solve(points[rows], _ROUGH_TOLERANCE if level else tolerance).points
     return points

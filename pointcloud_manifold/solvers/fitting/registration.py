@@ -10,6 +10,7 @@ from pointcloud_manifold.fisher.form import FisherForm
 from pointcloud_manifold.fisher.warp import SmoothWarp
 from pointcloud_manifold.fisher.warp_metric import rough_matrix
 from pointcloud_manifold.solvers.fitting.density import fit_coarse_to_fine
+from pointcloud_manifold.solvers.linear import DampedFactor
 
 #: The default weight of a warp's roughness in the cost of a fit.
 STIFFNESS = 3e-3
@@ -28,11 +29,13 @@ class Registration:
 
     warp: SmoothWarp
     stiffness: float = STIFFNESS
-    _matrices: dict[float, Tensor] = field(default_factory=dict)
+    _factors: dict[float, DampedFactor] = field(default_factory=dict)
 
     def fit(self, targets: Tensor, start: Tensor, bandwidth: float) -> Tensor:
         """Return the codes ``(B, dim)`` that fit `targets` ``(B, m, D)``, from `start`."""
-        return fit_coarse_to_fine(self._model, self._matrix, targets, start, bandwidth, _TOLERANCE)
+        return fit_coarse_to_fine(
+            self._model, self._matrix, targets, start, bandwidth, _TOLERANCE, self._factors
+        )
 
     def _model(self, codes: Tensor) -> tuple[Tensor, Tensor]:
         stretches = self.warp.stretches(codes)
@@ -52,12 +55,9 @@ class Registration:
 
     def _matrix(self, codes: Tensor, bandwidth: float) -> Tensor:
         """Return one rough matrix for all fits, from the Fisher metric at the template."""
-        if bandwidth not in self._matrices:
-            n_points, dim = self.warp.template.shape
-            form = FisherForm(n_points, dim, bandwidth)
-            matrix = rough_matrix(self.warp, torch.zeros_like(codes[0]), form, self.stiffness)
-            self._matrices[bandwidth] = matrix[None]
-        return self._matrices[bandwidth]
+        n_points, dim = self.warp.template.shape
+        form = FisherForm(n_points, dim, bandwidth)
+        return rough_matrix(self.warp, torch.zeros_like(codes[0]), form, self.stiffness)[None]
 
 
 def check_units(ratios: Tensor, name: Callable[[int], str], than: str) -> None:
