@@ -1,26 +1,24 @@
 """The point cloud autoencoder, as a scikit-learn estimator."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import PathLike, RandomState
 from pointcloud_manifold.distances import chamfer
-from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._parameters import keep_arguments
-from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation
+from pointcloud_manifold.learning._units import check_output
 from pointcloud_manifold.learning.recipes.networks import DEFAULT_WIDTHS, NetworkSpec
 from pointcloud_manifold.learning.recipes.presets import preset_parameters
 from pointcloud_manifold.learning.recipes.reconstruction import Reconstruction
-from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
-from pointcloud_manifold.learning.training.run import start_run
+from pointcloud_manifold.learning.sources import CloudSource
+from pointcloud_manifold.learning.training.config import DEFAULT_STEPS
+from pointcloud_manifold.learning.training.run import Run
 from pointcloud_manifold.nn import Augmentation
-from pointcloud_manifold.ops.runtime.chunks import map_chunks
 
 
 class PointCloudAutoencoder(CodeEstimator):
@@ -64,6 +62,20 @@ class PointCloudAutoencoder(CodeEstimator):
     augmentation : pointcloud_manifold.nn.Augmentation, optional
         Turns and scales about the data set's centre, and jitters in the data's units. The target
         is the turned and scaled cloud, with all its points and without the jitter.
+    n_points : int, optional
+        The size of the clouds in training, and so of a decoded one. Each step draws that many
+        points from a cloud of another size. By default the clouds' median size.
+    n_turns : int, default=1
+        :meth:`transform` returns the maximum of the codes over this many equal turns about
+        `up_axis`, which suits shapes that face all ways. Such codes are not for decoding. It has no
+        effect on training, so it can be set on a fitted model.
+    up_axis : {0, 1, 2}, optional
+        By default that of a :class:`~pointcloud_manifold.datasets.CloudSet` or of `augmentation`,
+        or else 2.
+    warm_start : bool, default=False
+        Whether :meth:`fit` trains a fitted or loaded model further, by one more run of `n_steps`.
+    n_init : int, default=1
+        The number of runs from different seeds. The one with the lowest `init_losses_` is kept.
     n_steps : int, default=3000
         Optimizer steps, of one batch each, whatever the number of clouds.
     n_epochs : int, optional
@@ -86,7 +98,8 @@ class PointCloudAutoencoder(CodeEstimator):
     validate_every : int, optional
         In steps; by default each epoch. The last step is always validated.
     checkpoint_dir : str or path, optional
-        A folder for the run's latest state. The same call of `fit` resumes from it.
+        A folder for the run's latest state. The same call of `fit` resumes from it, and
+        :meth:`load` opens it as a model.
     checkpoint_every : int, default=500
         In steps. The last step is always saved.
     accelerator : str, default="cpu"
@@ -97,6 +110,10 @@ class PointCloudAutoencoder(CodeEstimator):
     precision : {"32-true", "64-true", "bf16-mixed", "16-mixed"}, default="32-true"
         Of the networks in training. The losses have at least single precision.
     progress_bar : bool, default=True
+    logger : Lightning logger or list of them, optional
+        Gets the curves while they grow, such as a ``CSVLogger`` or a ``TensorBoardLogger``.
+    callbacks : Lightning callback or list of them, optional
+        Such as ``EarlyStopping("val_loss")``. :doc:`/training` lists the hooks that are called.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
         Seeds all random numbers of a fit, including those of dropout in your own modules.
 
@@ -109,7 +126,8 @@ class PointCloudAutoencoder(CodeEstimator):
         weights (float64 for "64-true"), take either precision, and return float64 if the training
         data were float64, else float32.
     bandwidth_ : float
-        `k` times the mean MED of the training clouds.
+        `k` times the mean MED of the training clouds, or of a random 1,024 of them.
+    up_axis_ : int
     latent_dim_, n_points_, ambient_dim_ : int
         The sizes of a code and of a decoded cloud.
     loss_curve_ : ndarray, shape (n_steps,)
@@ -119,6 +137,8 @@ class PointCloudAutoencoder(CodeEstimator):
     validation_curve_, validation_steps_ : ndarray, or None without validation
         The held-out clouds' mean Chamfer distance, in the units of `loss_curve_`, and the number
         of steps that had been taken.
+    init_losses_ : ndarray of shape (n_init,), or None after a single run
+        Each run's final mean Chamfer distance on the same training clouds, in those units.
 
     References
     ----------
@@ -139,9 +159,14 @@ class PointCloudAutoencoder(CodeEstimator):
     """
 
     _FILE_KIND = "saved PointCloudAutoencoder"
-    _CURVES = CodeEstimator._CURVES | {"distortion": "distortion_curve_"}
+    _CURVES = CodeEstimator._CURVES | {
+        "distortion": "distortion_curve_",
+        "init_losses": "init_losses_",
+    }
+    _EARLIER_SETTINGS: ClassVar[dict[str, Any]] = {"n_init": 1}
 
     distortion_curve_: np.ndarray | None
+    init_losses_: np.ndarray | None
 
     def __init__(
         self,
@@ -156,6 +181,11 @@ class PointCloudAutoencoder(CodeEstimator):
         weight_unit: str = "spread",
         regularizer_options: Mapping[str, Any] | None = None,
         augmentation: Augmentation | None = None,
+        n_points: int | None = None,
+        n_turns: int = 1,
+        up_axis: int | None = None,
+        warm_start: bool = False,
+        n_init: int = 1,
         n_steps: int = DEFAULT_STEPS,
         n_epochs: int | None = None,
         batch_size: int = 16,
@@ -174,6 +204,8 @@ class PointCloudAutoencoder(CodeEstimator):
         num_nodes: int = 1,
         precision: str = "32-true",
         progress_bar: bool = True,
+        logger: Any = None,
+        callbacks: Any = None,
         random_state: RandomState = None,
     ) -> None:
         keep_arguments(self, locals())
@@ -207,20 +239,21 @@ class PointCloudAutoencoder(CodeEstimator):
 
     def fit(
         self,
-        clouds: Tensor | ArrayLike,
+        clouds: Any,
         y: Any = None,
         *,
-        validation_clouds: Tensor | ArrayLike | None = None,
+        validation_clouds: Any = None,
     ) -> Self:
-        """Train new networks on `clouds`. If that fails, the estimator stays as it was.
+        """Train the networks on `clouds`. If that fails, the estimator stays as it was.
 
         Parameters
         ----------
-        clouds : array-like, shape (n_clouds, n_points, D)
-            The whole data set, on every rank.
+        clouds : array-like of shape (n_clouds, n_points, D), list, Dataset or DataLoader
+            The whole data set, on every rank. Clouds may differ in size, and a memory map or an
+            HDF5 array is read batch by batch: see :doc:`/training`.
         y : ignored
-        validation_clouds : array-like, shape (n_others, n, D), optional
-            In place of a `validation_fraction`.
+        validation_clouds : optional
+            Other clouds, of any of those kinds, in place of a `validation_fraction`.
 
         Returns
         -------
@@ -243,27 +276,15 @@ class PointCloudAutoencoder(CodeEstimator):
         >>> model.fit(clouds[:6], validation_clouds=clouds[6:]).validation_steps_.tolist()
         [2, 4]
         """
-        parameters = self.get_params(deep=False)
-        config, data = TrainingConfig(parameters), as_data_set(clouds, "clouds")
-        check_augmentation(self.augmentation, clouds)
-        spec = NetworkSpec.of(parameters, *data.shape[1:])
-        with start_run(self, config, data, validation_clouds) as run:
-            in_own_units = run.clouds
-            units, bandwidth = run.standardize(), med_bandwidth(in_own_units, self.k)
-            networks, n_points = spec.start(parameters, run)
-            objective = Reconstruction(
-                networks, parameters, float(units.scale), bandwidth, run.fabric.world_size
-            )
-            curves = run.train(objective)
-        return self._set_fitted(spec, networks, units, bandwidth, n_points, curves)
+        return self._fit(clouds, validation_clouds)
 
-    def transform(self, clouds: Tensor | ArrayLike) -> np.ndarray:
+    def transform(self, clouds: Any) -> np.ndarray:
         """Encode clouds.
 
         Parameters
         ----------
-        clouds : array-like, shape (..., n, D)
-            Their number of points may differ from that of the training clouds.
+        clouds : array-like of shape (..., n, D), or any other kind that :meth:`fit` takes
+            Each is encoded with all its points, however many.
 
         Returns
         -------
@@ -304,12 +325,12 @@ class PointCloudAutoencoder(CodeEstimator):
         """
         return self._decode(codes)
 
-    def score(self, clouds: Tensor | ArrayLike, y: Any = None) -> float:
+    def score(self, clouds: Any, y: Any = None) -> float:
         """Return minus the mean Chamfer distance between clouds and their reconstructions.
 
         Parameters
         ----------
-        clouds : array-like, shape (n_clouds, n, D)
+        clouds : array-like of shape (n_clouds, n, D), or any other kind that :meth:`fit` takes
         y : ignored
 
         Returns
@@ -326,11 +347,16 @@ class PointCloudAutoencoder(CodeEstimator):
         >>> model.score(clouds + 5) < model.score(clouds) < 0
         True
         """
-        data = as_data_set(clouds, "clouds")
-        errors = map_chunks(
-            lambda part, codes: chamfer(self._decode(codes), part),
-            data,
-            torch.from_numpy(self._encode(data)),
-            entries_each=self.n_points_ * self.ambient_dim_,
-        )
-        return -float(errors.double().mean())
+
+        def errors(batch: Tensor) -> Tensor:
+            return chamfer(self._decode(check_output(self.encoder_(batch), "clouds")), batch.cpu())
+
+        self._check_has_decoder()
+        source = CloudSource.data_set(clouds, "clouds")
+        return -float(self._map_clouds(source, errors).mean(dtype=float))
+
+    def _start(self, run: Run) -> Reconstruction:
+        spec = NetworkSpec.of(run.settings, *run.clouds.shape[1:])
+        networks = self._start_networks(spec, run)
+        scale = float(self.encoder_.units.scale)
+        return Reconstruction(networks, run.settings, scale, self.bandwidth_, run.fabric.world_size)

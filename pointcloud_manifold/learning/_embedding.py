@@ -1,7 +1,7 @@
 """The Wasserstein embedding, as a scikit-learn transformer."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -21,17 +21,14 @@ from pointcloud_manifold._validation import (
     flatten_batches,
 )
 from pointcloud_manifold.distances import slicing_directions
-from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.fisher.matching import match_rows
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._units import check_output
-from pointcloud_manifold.learning.clouds import as_data_set, check_augmentation
-from pointcloud_manifold.learning.labels import as_classes
 from pointcloud_manifold.learning.recipes.contrast import Contrast
 from pointcloud_manifold.learning.recipes.embedding_networks import EmbeddingSpec
-from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
-from pointcloud_manifold.learning.training.run import start_run
+from pointcloud_manifold.learning.training.config import DEFAULT_STEPS
+from pointcloud_manifold.learning.training.run import Run
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss
 from pointcloud_manifold.nn.losses.contrastive import code_features
 from pointcloud_manifold.ops.layers.pooling import max_over_rows
@@ -79,11 +76,14 @@ class WassersteinEmbedding(CodeEstimator):
     batch_size : int, default=32
         The number of clouds in a step, on all ranks together. Each has two views. At least 2.
     learning_rate : float, default=0.005
-    n_steps, n_epochs, schedule, betas, weight_decay, k
+    n_turns : int, default=1
+        :meth:`encode` and :meth:`transform` take the maximum of the codes over this many equal
+        turns about `up_axis`, which suits shapes that face all ways. It has no effect on training.
+    n_points, up_axis, warm_start, n_steps, n_epochs, schedule, betas, weight_decay, k
         As for :class:`PointCloudAutoencoder`.
     validation_fraction, validate_every, checkpoint_dir, checkpoint_every
         Likewise.
-    accelerator, devices, num_nodes, precision, progress_bar, random_state
+    accelerator, devices, num_nodes, precision, progress_bar, logger, callbacks, random_state
         Likewise.
 
     Attributes
@@ -96,7 +96,7 @@ class WassersteinEmbedding(CodeEstimator):
     directions_ : ndarray of shape (n_projections, ground_dim), or None unless "sw2"
         Those of :meth:`transform`.
     bandwidth_ : float, or None without a decoder
-    latent_dim_, ground_dim_, ambient_dim_, n_points_ : int
+    latent_dim_, ground_dim_, up_axis_, ambient_dim_, n_points_ : int
         The last is the size of a decoded cloud, and 0 without a decoder.
     loss_curve_ : ndarray, shape (n_steps,)
     chamfer_curve_ : ndarray of shape (n_steps,), or None without a decoder
@@ -120,6 +120,7 @@ class WassersteinEmbedding(CodeEstimator):
     _FILE_KIND = "saved WassersteinEmbedding"
     _SPEC = EmbeddingSpec
     _CURVES = CodeEstimator._CURVES | {"chamfer": "chamfer_curve_"}
+    _EARLIER_SETTINGS: ClassVar[dict[str, Any]] = {}
 
     chamfer_curve_: np.ndarray | None
 
@@ -138,6 +139,10 @@ class WassersteinEmbedding(CodeEstimator):
         decoder_widths: Sequence[int] = (512, 512),
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
+        n_points: int | None = None,
+        n_turns: int = 1,
+        up_axis: int | None = None,
+        warm_start: bool = False,
         n_steps: int = DEFAULT_STEPS,
         n_epochs: int | None = None,
         batch_size: int = 32,
@@ -155,28 +160,32 @@ class WassersteinEmbedding(CodeEstimator):
         num_nodes: int = 1,
         precision: str = "32-true",
         progress_bar: bool = True,
+        logger: Any = None,
+        callbacks: Any = None,
         random_state: RandomState = None,
     ) -> None:
         keep_arguments(self, locals())
 
     def fit(
         self,
-        clouds: Tensor | ArrayLike,
+        clouds: Any,
         y: Any = None,
         *,
-        validation_clouds: Tensor | ArrayLike | None = None,
+        validation_clouds: Any = None,
         validation_labels: Any = None,
     ) -> Self:
-        """Train new networks on `clouds`. If that fails, the estimator stays as it was.
+        """Train the networks on `clouds`. If that fails, the estimator stays as it was.
 
         Parameters
         ----------
-        clouds : array-like, shape (n_clouds, n_points, D)
-            The whole data set, on every rank.
+        clouds : array-like of shape (n_clouds, n_points, D), list, Dataset or DataLoader
+            The whole data set, on every rank. Clouds may differ in size, and a memory map or an
+            HDF5 array is read batch by batch: see :doc:`/training`.
         y : array-like of shape (n_clouds,), optional
-            Whole numbers or text. Needed if `supervised`, and otherwise ignored.
-        validation_clouds : array-like, shape (n_others, n, D), optional
-            In place of a `validation_fraction`.
+            Whole numbers or text. Used only if `supervised`. By default, the labels in the items
+            of a Dataset.
+        validation_clouds : optional
+            Other clouds, of any of those kinds, in place of a `validation_fraction`.
         validation_labels : array-like of shape (n_others,), optional
             Their `y`.
 
@@ -192,50 +201,16 @@ class WassersteinEmbedding(CodeEstimator):
         FloatingPointError
             If training diverges.
         """
-        parameters = self.get_params(deep=False)
-        config, data = TrainingConfig(parameters), as_data_set(clouds, "clouds")
-        check_augmentation(self.augmentation, clouds)
-        k = check_positive(self.k, "k")
-        if (weight := check_not_negative(self.reconstruction_weight, "reconstruction_weight")) > 1:
-            raise ValueError(f"reconstruction_weight must be at most 1, got {weight:g}")
-        spec = EmbeddingSpec.of(parameters, data.shape[1] if weight else 0, data.shape[2])
-        loss = ContrastiveLoss(
-            self.metric,
-            self.temperature,
-            ground_dim=self.ground_dim,
-            n_projections=self.n_projections,
-        )
-        loss.check_length(spec.latent_dim, "latent_dim")
-        classes, held_classes = self._classes(y, len(data), validation_labels, validation_clouds)
-        up_axis = getattr(clouds, "up_axis", None)
-        up_axis = 2 if up_axis is None or self.augmentation is not None else int(up_axis)
-        inputs = {"y": classes, "validation_labels": held_classes, "up_axis": up_axis}
-        with start_run(self, config, data, validation_clouds, **inputs) as run:
-            _check_batches(config.batch_size, run.clouds, run.held)
-            in_own_units = run.clouds
-            units, radius = run.standardize(), _mean_radius(in_own_units)
-            bandwidth = med_bandwidth(in_own_units, k) if weight else None
-            networks, n_points = spec.start(parameters, run)
-            labels = None
-            if classes is not None:
-                held_classes = classes[run.held_rows] if held_classes is None else held_classes
-                labels = classes[run.rows], held_classes
-            views = self.augmentation or _default_views(radius, spec.ambient_dim, up_axis)
-            objective = Contrast(networks, loss, weight, views, float(units.scale), radius, labels)
-            objective.synchronize(run.fabric.world_size > 1)
-            curves = run.train(objective)
-            objective.synchronize(False)
-        directions = slicing_directions(loss.n_projections, loss.ground_dim, run.seed)
-        self._set_fitted(spec, networks, units, bandwidth, n_points, curves)
-        return self._set_metric(loss.metric, loss.ground_dim, directions)
+        labels = (y, validation_labels) if check_flag(self.supervised, "supervised") else None
+        return self._fit(clouds, validation_clouds, labels)
 
-    def transform(self, clouds: Tensor | ArrayLike) -> np.ndarray:
+    def transform(self, clouds: Any) -> np.ndarray:
         """Return features whose Euclidean distance is the `metric` between the clouds' codes.
 
         Parameters
         ----------
-        clouds : array-like, shape (..., n, D)
-            Their number of points may differ from that of the training clouds.
+        clouds : array-like of shape (..., n, D), or any other kind that :meth:`fit` takes
+            Each is encoded with all its points, however many.
 
         Returns
         -------
@@ -261,7 +236,7 @@ class WassersteinEmbedding(CodeEstimator):
         features = code_features(codes, self.metric_, directions)
         return features.reshape(*batch, features.shape[1]).numpy()
 
-    def encode(self, clouds: Tensor | ArrayLike) -> np.ndarray:
+    def encode(self, clouds: Any) -> np.ndarray:
         """Return the codes of clouds. Reshaped to ``(..., -1, ground_dim)``, they are the atoms.
 
         Parameters
@@ -287,7 +262,7 @@ class WassersteinEmbedding(CodeEstimator):
         """
         return self._decode(codes)
 
-    def critical_points(self, clouds: Tensor | ArrayLike) -> np.ndarray:
+    def critical_points(self, clouds: Any) -> np.ndarray:
         """Count the entries of its cloud's code for which each point gives the maximum.
 
         Points with a positive count are critical: they alone have the same code as the whole cloud.
@@ -317,9 +292,7 @@ class WassersteinEmbedding(CodeEstimator):
             counts = winners.new_zeros(chunk.shape[:2])
             return counts.scatter_add_(1, winners, torch.ones_like(winners))
 
-        check_is_fitted(self)
-        data = self.encoder_.as_input(clouds)
-        return self.encoder_.in_chunks(data, data.shape[-2], count)
+        return self._map_clouds(clouds, count)
 
     def interpolate(
         self,
@@ -374,16 +347,26 @@ class WassersteinEmbedding(CodeEstimator):
             path[:] = np.asarray(self.latent_space_.metric.geodesic(a, end_point=b)(t))
         return path.reshape(*batch, *path.shape[1:])
 
-    def _classes(
-        self, labels: Any, count: int, held_labels: Any, held: Any
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Return the class indices of the clouds and the validation clouds, where they are used."""
-        if not check_flag(self.supervised, "supervised"):
-            return None, None
-        classes = torch.from_numpy(as_classes(labels, "y", count, at_least=2)[1])
-        if held is None:
-            return classes, None
-        return classes, torch.from_numpy(as_classes(held_labels, "validation_labels", len(held))[1])
+    def _start(self, run: Run) -> Contrast:
+        check_positive(self.k, "k")
+        if (weight := check_not_negative(self.reconstruction_weight, "reconstruction_weight")) > 1:
+            raise ValueError(f"reconstruction_weight must be at most 1, got {weight:g}")
+        _, n_points, dim = run.clouds.shape
+        spec = EmbeddingSpec.of(run.settings, n_points if weight else 0, dim)
+        loss = ContrastiveLoss(
+            self.metric,
+            self.temperature,
+            ground_dim=self.ground_dim,
+            n_projections=self.n_projections,
+        )
+        loss.check_length(spec.latent_dim, "latent_dim")
+        _check_batches(run.config.batch_size, run.training, run.held)
+        networks = self._start_networks(spec, run)
+        directions = slicing_directions(loss.n_projections, loss.ground_dim, run.seed)
+        self._set_metric(loss.metric, loss.ground_dim, directions)
+        scale, radius = float(self.encoder_.units.scale), _mean_radius(run.sample)
+        views = self.augmentation or _default_views(radius, dim, self.up_axis_)
+        return Contrast(networks, loss, weight, views, scale, radius, run.labels)
 
     def _set_metric(self, metric: str, ground_dim: int, directions: Any) -> Self:
         self.metric_, self.ground_dim_ = metric, ground_dim
@@ -406,7 +389,7 @@ class WassersteinEmbedding(CodeEstimator):
         return model._set_metric(header["metric"], header["ground_dim"], tensors.get("directions"))
 
 
-def _check_batches(batch_size: int, clouds: Tensor, held: Tensor | None) -> None:
+def _check_batches(batch_size: int, clouds: Sized, held: Sized | None) -> None:
     """Refuse a run in which a cloud would be alone in its batch, with none to tell it from."""
     if min(batch_size, len(clouds)) < 2:
         raise ValueError(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from pointcloud_manifold.nn import Augmentation
@@ -13,6 +14,8 @@ from pointcloud_manifold.nn import Augmentation
 _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 }
+#: These parameters watch a fit, and are no part of its result. Files hold them as None.
+_OBSERVERS = ("logger", "callbacks")
 
 
 def keep_arguments(estimator: Any, arguments: Mapping[str, Any]) -> None:
@@ -22,7 +25,8 @@ def keep_arguments(estimator: Any, arguments: Mapping[str, Any]) -> None:
 
 def parameters_as_json(estimator: Any) -> dict[str, Any]:
     """Return :func:`to_json` of each of the estimator's parameters."""
-    return {name: to_json(x, name) for name, x in estimator.get_params(deep=False).items()}
+    parameters = estimator.get_params(deep=False).items()
+    return {name: None if name in _OBSERVERS else to_json(x, name) for name, x in parameters}
 
 
 def parameters_from_json(saved: Mapping[str, Any], modules: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,6 +52,8 @@ def to_json(value: Any, name: str) -> Any:
         # NumPy cannot read the name that it gives to strings of any length.
         dtype = "T" if value.dtype.kind == "T" else value.dtype.str
         return {"array": [to_json(value.tolist(), name), dtype]}
+    if isinstance(value, torch.Tensor):
+        return {"tensor": to_json(value.numpy(force=True), name)}
     if isinstance(value, os.PathLike):
         return {"path": os.fspath(value)}
     if isinstance(value, np.random.Generator):
@@ -72,6 +78,8 @@ def from_json(value: Any, name: str, module: nn.Module | None = None) -> Any:
             return {key: from_json(item, name) for key, item in items.items()}
         case {"array": [items, dtype]}:
             return np.array(from_json(items, name), dtype)
+        case {"tensor": array}:
+            return torch.from_numpy(from_json(array, name))
         case {"bytes": digits}:
             return bytes.fromhex(digits)
         case {"path": text}:

@@ -1,37 +1,32 @@
 """Part segmentation on a frozen encoder, as a scikit-learn estimator."""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from pointcloud_manifold._limits import check_size
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import PathLike, RandomState
-from pointcloud_manifold.learning._parameters import (
-    from_json,
-    keep_arguments,
-    parameters_as_json,
-    parameters_from_json,
-    to_json,
-)
+from pointcloud_manifold.learning._parameters import from_json, keep_arguments, to_json
 from pointcloud_manifold.learning._units import EncoderInUnits, Units, check_output
-from pointcloud_manifold.learning.clouds import as_data_set
 from pointcloud_manifold.learning.evaluation.part_scores import part_iou
 from pointcloud_manifold.learning.labels import as_classes, as_labels, as_parts, positions
 from pointcloud_manifold.learning.recipes.networks import check_module_argument, load_weights
-from pointcloud_manifold.learning.tensor_file import read_file, with_prefix, write_file
-from pointcloud_manifold.learning.training.config import DEFAULT_STEPS, TrainingConfig
+from pointcloud_manifold.learning.sources import CloudSource
+from pointcloud_manifold.learning.tensor_file import with_prefix
+from pointcloud_manifold.learning.training._checkpoint import digest
+from pointcloud_manifold.learning.training.config import DEFAULT_STEPS
 from pointcloud_manifold.learning.training.objective import Objective, Step
-from pointcloud_manifold.learning.training.run import start_run
+from pointcloud_manifold.learning.training.run import Run
+from pointcloud_manifold.learning.training.trainable import Trainable
 from pointcloud_manifold.nn import SegmentationHead, SharedMLPEncoder
 
-_FILE_KIND = "saved PartSegmenter"
 #: Labels of more kinds than this are taken to be something else, such as the points' indices.
 _MAX_PARTS = 4096
 #: The training settings that this estimator does not offer as parameters.
@@ -47,7 +42,7 @@ _FIXED = {
 }
 
 
-class PartSegmenter(BaseEstimator):
+class PartSegmenter(Trainable):
     """Label each point with its part, by a head that is trained on a frozen encoder.
 
     Adam minimizes the cross-entropy of a :class:`~pointcloud_manifold.nn.SegmentationHead`.
@@ -58,9 +53,11 @@ class PartSegmenter(BaseEstimator):
         The `encoder_` of a fitted :class:`WassersteinEmbedding`. A copy of it is kept.
     widths : sequence of int, default=(256, 128)
         Of the head's hidden layers. Its output has an entry for each part in the training set.
-    n_steps, n_epochs, batch_size, learning_rate, checkpoint_dir, checkpoint_every
+    warm_start : bool, default=False
+        Whether :meth:`fit` trains the fitted head further, on the encoder and the parts it has.
+    n_points, n_steps, n_epochs, batch_size, learning_rate, checkpoint_dir, checkpoint_every
         As for :class:`PointCloudAutoencoder`.
-    accelerator, progress_bar, random_state
+    accelerator, progress_bar, logger, callbacks, random_state
         Likewise.
 
     Attributes
@@ -88,11 +85,15 @@ class PartSegmenter(BaseEstimator):
     ((8, 20), True)
     """
 
+    _FILE_KIND = "saved PartSegmenter"
+
     def __init__(
         self,
         encoder: nn.Module,
         *,
         widths: Sequence[int] = (256, 128),
+        n_points: int | None = None,
+        warm_start: bool = False,
         n_steps: int = DEFAULT_STEPS,
         n_epochs: int | None = None,
         batch_size: int = 16,
@@ -101,18 +102,21 @@ class PartSegmenter(BaseEstimator):
         checkpoint_every: int = 500,
         accelerator: str = "cpu",
         progress_bar: bool = True,
+        logger: Any = None,
+        callbacks: Any = None,
         random_state: RandomState = None,
     ) -> None:
         keep_arguments(self, locals())
 
-    def fit(self, clouds: Tensor | ArrayLike, parts: Any, categories: Any = None) -> Self:
-        """Train a new head.
+    def fit(self, clouds: Any, parts: Any = None, categories: Any = None) -> Self:
+        """Train the head. If that fails, the estimator stays as it was.
 
         Parameters
         ----------
-        clouds : array-like, shape (N, n, D)
-        parts : array-like, shape (N, n)
-            Whole numbers or text, of up to 4,096 kinds.
+        clouds : array-like of shape (N, n, D), list, Dataset or DataLoader
+            They may differ in size, or stay on the disk: see :doc:`/training`.
+        parts : array-like of shape (N, n), or a list of an array for each cloud, optional
+            Whole numbers or text, of up to 4,096 kinds. By default, those in a Dataset's items.
         categories : array-like, shape (N,), optional
             Lets :meth:`predict` keep to the parts of a shape's category.
 
@@ -125,40 +129,51 @@ class PartSegmenter(BaseEstimator):
                 "encoder must be the encoder_ of a fitted WassersteinEmbedding, "
                 f"got a {type(self.encoder).__name__}"
             )
-        config = TrainingConfig(self.get_params(deep=False) | _FIXED)
-        encoder = copy.deepcopy(self.encoder).cpu().requires_grad_(False).eval()
-        data = encoder.as_input(as_data_set(clouds, "clouds"))
-        labels = as_parts(parts, "parts", tuple(data.shape[:2]))
-        classes = np.unique(labels)
-        check_size(len(classes), "different labels in parts", _MAX_PARTS)
-        targets = torch.from_numpy(np.searchsorted(classes, labels))
-        names, groups = np.zeros(0, np.int64), np.zeros(len(data), np.int64)
-        if categories is not None:
-            names, groups = as_classes(categories, "categories", len(data))
-        allowed = np.zeros((groups.max() + 1, len(classes)), bool)
-        allowed[groups[:, None], targets.numpy()] = True
-        weights = list(encoder.state_dict().values())
-        with start_run(self, config, data, None, parts=targets, encoder_weights=weights) as run:
-            sizes = encoder.point_features(data[:1]).shape[2], len(classes)
-            head = SegmentationHead(*sizes, widths=self.widths, generator=run.generator)
-            curves = run.train(_Segmentation(encoder, head, targets))
-        return self._set_fitted(encoder, head, classes, names, allowed, curves["loss"])
+        is_warm, source = self._is_warm, CloudSource.data_set(clouds, "clouds")
+        encoder = copy.deepcopy(self.encoder_ if is_warm else self.encoder)
+        encoder.cpu().requires_grad_(False).eval()
+        first = source.subset(np.arange(1))
+        _, n_points, n_features = encoder.map_clouds(first, encoder.point_features).shape
+        if source.n_points and parts is not None:
+            parts = as_parts(parts, "parts", (len(source), source.n_points))
+        present = self._read_parts(source, parts, np.unique)
+        classes, names, allowed = self._parts_by_category(present, categories)
 
-    def predict(self, clouds: Tensor | ArrayLike, categories: Any = None) -> np.ndarray:
+        def start(model: Self, run: Run) -> Objective:
+            if is_warm:
+                head = copy.deepcopy(self.head_)
+            else:
+                sizes = n_features, len(classes)
+                head = SegmentationHead(*sizes, widths=self.widths, generator=run.generator)
+            model._set_fitted(encoder, head, classes, names, allowed)
+            return _Segmentation(encoder, head, classes)
+
+        identity = {
+            "parts": None,
+            "encoder_weights": list(encoder.state_dict().values()),
+            "warm_start": digest(self.head_.state_dict().values()) if is_warm else None,
+        }
+        if self.checkpoint_dir is not None and parts is not None:
+            targets = digest(torch.tensor(np.searchsorted(classes, each)) for each in parts)
+            identity["parts"] = f"{(len(source), n_points)} of torch.int64 with digest {targets}"
+        return self._train(start, source, **identity)
+
+    def predict(self, clouds: Any, categories: Any = None) -> np.ndarray:
         """Return the part of each point.
 
         Parameters
         ----------
-        clouds : array-like, shape (N, n, D)
+        clouds : array-like of shape (N, n, D), or any other kind that :meth:`fit` takes
         categories : array-like, shape (N,), optional
             If given, each shape gets only parts that its category had in :meth:`fit`.
 
         Returns
         -------
         ndarray, shape (N, n)
+            For clouds of unequal sizes, N objects: an array for each cloud.
         """
         check_is_fitted(self)
-        data = self.encoder_.as_input(as_data_set(clouds, "clouds"))
+        data = CloudSource.data_set(clouds, "clouds")
         allowed = np.ones((len(data), len(self.classes_)), bool)
         if categories is not None:
             given = as_labels(categories, "categories", len(data))
@@ -168,59 +183,39 @@ class PartSegmenter(BaseEstimator):
                     f"got {given[rows < 0].tolist()[0]!r}"
                 )
             allowed = self._allowed[rows]
-        found = np.empty(data.shape[:2], np.intp)
-        with torch.no_grad():
-            for index, cloud in enumerate(data):
-                features = self.encoder_.point_features(
-                    cloud[None].to(self.encoder_.units.scale.device)
-                )
-                scores = self.head_(features.to(next(self.head_.parameters())))[0].cpu()
-                scores = check_output(scores, "clouds").numpy()
-                found[index] = np.where(allowed[index], scores, -np.inf).argmax(1)
-        return self.classes_[found]
+        masks = iter(torch.from_numpy(allowed))
 
-    def score(self, clouds: Tensor | ArrayLike, parts: Any, categories: Any = None) -> float:
+        def best_parts(batch: Tensor) -> Tensor:
+            features = self.encoder_.point_features(batch).to(next(self.head_.parameters()))
+            # The head takes one cloud at a time, as it may have thousands of scores for a point.
+            scores = (check_output(self.head_(x[None])[0].cpu(), "clouds") for x in features)
+            return torch.stack([x.where(next(masks), -torch.inf).argmax(1) for x in scores])
+
+        best = self._map_clouds(data, best_parts)
+        if best.dtype == object:
+            return np.fromiter(map(self.classes_.take, best), object)
+        return self.classes_[best]
+
+    def score(self, clouds: Any, parts: Any = None, categories: Any = None) -> float:
         """Return the instance mIoU of :meth:`predict`, from :func:`part_iou`.
 
         Parameters
         ----------
-        clouds, parts, categories : array-like
+        clouds, parts, categories
             As for :meth:`fit`.
 
         Returns
         -------
         float
         """
-        return part_iou(parts, self.predict(clouds, categories), categories).instance_iou
-
-    def save(self, path: PathLike) -> None:
-        """Write the fitted model and its encoder to one safetensors file, atomically.
-
-        Parameters
-        ----------
-        path : str or path
-        """
-        check_is_fitted(self)
-        network = self.encoder_.network
-        header = {
-            "parameters": parameters_as_json(self),
-            "encoder": network.sizes if type(network) is SharedMLPEncoder else None,
-            "head": self.head_.sizes,
-            "classes": to_json(self.classes_, "parts"),
-            "categories": to_json(self._categories, "categories"),
-        }
-        tensors = {
-            "allowed": torch.tensor(self._allowed),
-            "curve/loss": torch.tensor(self.loss_curve_),
-        }
-        modules = {"units": self.encoder_.units, "encoder": network, "head": self.head_}
-        for name, module in modules.items():
-            tensors |= module.state_dict(prefix=f"{name}/")
-        write_file(path, _FILE_KIND, header, tensors)
+        predicted = self.predict(clouds, categories)
+        if parts is None:
+            parts = self._read_parts(CloudSource.data_set(clouds, "clouds"), None, np.asarray)
+        return part_iou(parts, predicted, categories).instance_iou
 
     @classmethod
     def load(cls, path: PathLike, *, encoder: nn.Module | None = None) -> Self:
-        """Return the model that :meth:`save` wrote. Nothing is unpickled.
+        """Return the model in a saved file or in a checkpoint. Nothing is unpickled.
 
         Parameters
         ----------
@@ -233,23 +228,86 @@ class PartSegmenter(BaseEstimator):
         -------
         PartSegmenter
         """
-        with read_file(path, _FILE_KIND) as (header, tensors):
-            check_module_argument(encoder, "encoder", was_own=header["encoder"] is None)
-            if encoder is None:
-                encoder = SharedMLPEncoder(**header["encoder"], generator=torch.Generator())
-            network = copy.deepcopy(
-                encoder.network if isinstance(encoder, EncoderInUnits) else encoder
-            )
-            load_weights(network, "encoder", with_prefix("encoder/", tensors))
-            encoder = EncoderInUnits(network, Units(**with_prefix("units/", tensors)))
-            encoder.requires_grad_(False).eval()
-            head = SegmentationHead(**header["head"], generator=torch.Generator()).eval()
-            load_weights(head, "the head", with_prefix("head/", tensors))
-            given = {"encoder": copy.deepcopy(encoder)}
-            model = cls(**parameters_from_json(header["parameters"], given))
-            classes, categories = (from_json(header[x], x) for x in ("classes", "categories"))
-            allowed, curve = tensors["allowed"].numpy(), tensors["curve/loss"].numpy()
-            return model._set_fitted(encoder, head, classes, categories, allowed, curve)
+        return cls._load(path, {"encoder": encoder})
+
+    def _read_parts(
+        self, source: CloudSource, parts: Any, function: Callable[[np.ndarray], np.ndarray]
+    ) -> list[np.ndarray]:
+        """Give `source` its `parts`, or if None its items' own; return `function` of each."""
+        source.set_parts(parts)
+        with (
+            self._bars(),
+            progress("Reading parts", len(source)) as bar,
+            contextlib.closing(source),
+        ):
+            each = (x for items in source.read_rows(range(len(source))) for x in items.labels)
+            return list(map(function, bar.each(each)))
+
+    def _parts_by_category(
+        self, present: list[np.ndarray], categories: Any
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the parts, the categories, and which of the parts each category has.
+
+        `present` holds the distinct parts of each cloud.
+        """
+        classes = np.unique(np.concatenate(present))
+        check_size(len(classes), "different labels in parts", _MAX_PARTS)
+        if self._is_warm:
+            if len(new := classes[positions(classes, self.classes_) < 0]):
+                raise ValueError(
+                    f"warm_start needs parts among the fitted {self.classes_.tolist()}, "
+                    f"got {new.tolist()}"
+                )
+            if categories is None:
+                return self.classes_, self._categories, self._allowed
+            classes = self.classes_
+        names, groups = np.zeros(0, np.int64), np.zeros(len(present), np.int64)
+        if categories is not None:
+            names, groups = as_classes(categories, "categories", len(present))
+        allowed = np.zeros((groups.max() + 1, len(classes)), bool)
+        for group, parts in zip(groups, present, strict=True):
+            allowed[group, np.searchsorted(classes, parts)] = True
+        return classes, names, allowed
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | _FIXED
+
+    def _contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        header, tensors = super()._contents()
+        network = self.encoder_.network
+        header |= {
+            "encoder": network.sizes if type(network) is SharedMLPEncoder else None,
+            "head": self.head_.sizes,
+            "classes": to_json(self.classes_, "parts"),
+            "categories": to_json(self._categories, "categories"),
+        }
+        tensors["allowed"] = torch.tensor(self._allowed)
+        modules = {"units": self.encoder_.units, "encoder": network, "head": self.head_}
+        for name, module in modules.items():
+            tensors |= module.state_dict(prefix=f"{name}/")
+        return header, tensors
+
+    @classmethod
+    def _from_contents(
+        cls, header: dict[str, Any], tensors: dict[str, Tensor], modules: Mapping[str, Any]
+    ) -> Self:
+        network = modules["encoder"]
+        if isinstance(network, EncoderInUnits):
+            network = network.network
+        else:
+            check_module_argument(network, "encoder", was_own=header["encoder"] is None)
+        if network is None:
+            network = SharedMLPEncoder(**header["encoder"], generator=torch.Generator())
+        network = copy.deepcopy(network)
+        load_weights(network, "encoder", with_prefix("encoder/", tensors))
+        encoder = EncoderInUnits(network, Units(**with_prefix("units/", tensors)))
+        encoder.requires_grad_(False).eval()
+        head = SegmentationHead(**header["head"], generator=torch.Generator()).eval()
+        load_weights(head, "the head", with_prefix("head/", tensors))
+        model = super()._from_contents(header, tensors, {"encoder": copy.deepcopy(encoder)})
+        classes, categories = (from_json(header[x], x) for x in ("classes", "categories"))
+        model._set_fitted(encoder, head, classes, categories, tensors["allowed"].numpy())
+        return model
 
     def _set_fitted(
         self,
@@ -258,21 +316,22 @@ class PartSegmenter(BaseEstimator):
         classes: np.ndarray,
         categories: np.ndarray,
         allowed: np.ndarray,
-        loss_curve: np.ndarray,
-    ) -> Self:
+    ) -> None:
         """Set the fitted attributes; `allowed` says which classes each category has."""
         self.encoder_, self.head_, self.classes_ = encoder, head, classes
-        self._categories, self._allowed, self.loss_curve_ = categories, allowed, loss_curve
-        return self
+        self._categories, self._allowed = categories, allowed
 
 
 class _Segmentation(Objective):
-    def __init__(self, encoder: EncoderInUnits, head: SegmentationHead, parts: Tensor) -> None:
+    def __init__(
+        self, encoder: EncoderInUnits, head: SegmentationHead, classes: np.ndarray
+    ) -> None:
         super().__init__()
-        self.encoder, self.head, self.parts = encoder, head, parts
+        self.encoder, self.head, self.classes = encoder, head, classes
 
     def forward(self, clouds: Tensor, step: Step) -> Tensor:
         """Return the cross-entropy of one batch."""
         scores = self.head(self.encoder.eval().point_features(clouds).float()).flatten(0, 1)
-        parts = self.parts[step.rows].to(scores.device).flatten()
-        return step.record("loss", nn.functional.cross_entropy(scores, parts))
+        # A Dataset that draws its points may bring a rare part that the first reading missed.
+        parts = torch.from_numpy(positions(np.ravel(step.parts), self.classes)).to(scores.device)
+        return step.record("loss", nn.functional.cross_entropy(scores, parts, ignore_index=-1))

@@ -1,8 +1,10 @@
 """Standardize clouds for the networks, and let fitted networks work in the data's own units."""
 
+import contextlib
 import itertools
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._limits import check_length
-from pointcloud_manifold._validation import all_finite, as_cloud
-from pointcloud_manifold.learning.clouds import check_no_data_points
+from pointcloud_manifold._progress import progress
+from pointcloud_manifold._validation import all_finite
+from pointcloud_manifold.learning.clouds import check_no_data_point
+from pointcloud_manifold.learning.sources import CloudSource
 from pointcloud_manifold.nn import MLPDecoder
 from pointcloud_manifold.ops.runtime.chunks import chunk_size, map_chunks
 
@@ -41,15 +45,13 @@ class Units(nn.Module):
             entries_each=clouds[0].numel(),
         ).unbind(1)
         within, between = variances.mean(), centroids.var(dim=0, correction=0).mean()
-        if within == 0:
-            raise ValueError("clouds must have distinct points, got all identical ones in each")
         check_length(float(within.sqrt()), "the clouds' standard deviation")
         if between > _MAX_SCATTER**2 * within:
             warnings.warn(
                 f"the clouds lie about {float(between / within) ** 0.5:.3g} times their own radius "
                 "apart, so the codes will describe their places rather than their shapes: "
                 "subtract each cloud's mean first",
-                stacklevel=4,
+                stacklevel=9,
             )
         return cls(centroids.mean(dim=0).to(clouds.dtype), (within + between).sqrt().to(clouds))
 
@@ -63,8 +65,7 @@ class Units(nn.Module):
 
 
 class _InUnits(nn.Module):
-    #: What the network's inputs are called in errors, and how many axes one of them has.
-    _INPUT_NAME: str
+    #: How many axes one of the network's inputs has.
     _INPUT_NDIM: int
 
     def __init__(self, network: nn.Module, units: Units) -> None:
@@ -86,30 +87,37 @@ class _InUnits(nn.Module):
         result = function(inputs.reshape(batch.numel(), *shape))
         return result.reshape(*batch, *result.shape[1:])
 
-    @torch.no_grad()
-    def in_chunks(
-        self, inputs: Tensor, n_points: int, function: Callable[[Tensor], Tensor] | None = None
-    ) -> np.ndarray:
-        """Apply this module, or `function`, to many inputs, each for a cloud of `n_points`."""
+    def _chunk_size(self, n_points: int) -> int:
+        """Return how many clouds of `n_points` the network takes or gives at a time."""
         per_point = 1 if isinstance(self.network, MLPDecoder) else _ACTIVATIONS_PER_POINT
-        size = chunk_size(max(n_points * per_point, _ACTIVATIONS_PER_CLOUD))
-        call, device = function or self, self.units.centre.device
-        result = self._batched(
-            lambda flat: torch.cat([call(part.to(device)).cpu() for part in flat.split(size)]),
-            inputs,
-        )
-        return check_output(result, self._INPUT_NAME).numpy()
+        return chunk_size(max(n_points * per_point, _ACTIVATIONS_PER_CLOUD))
 
 
 class EncoderInUnits(_InUnits):
     """An encoder of clouds in the data's units."""
 
-    _INPUT_NAME, _INPUT_NDIM = "clouds", 2
+    _INPUT_NDIM = 2
 
     def forward(self, clouds: Tensor) -> Tensor:
         """Return codes in the data's precision."""
         codes = self._batched(self.network, self.units.remove(clouds, self._network_dtype))
         return codes.to(self.units.centre.dtype)
+
+    def pooled_over_turns(self, clouds: Tensor, n_turns: int, up_axis: int) -> Tensor:
+        """Return the maximum of the codes over `n_turns` equal turns about the data's centre."""
+        codes, dim = self(clouds), clouds.shape[-1]
+        if n_turns > 1 and dim != 3 and (dim, up_axis) != (2, 2):
+            raise ValueError(
+                f"n_turns={n_turns} needs clouds in 3 dimensions, or in 2 with up_axis=2, got "
+                f"{dim} dimensions and up_axis={up_axis}"
+            )
+        a, b = (up_axis + 1) % 3, (up_axis + 2) % 3
+        for angle in (2 * math.pi * turn / n_turns for turn in range(1, n_turns)):
+            turned = self.units.remove(clouds, self._network_dtype)
+            x, y, cos, sin = turned[..., a], turned[..., b], math.cos(angle), math.sin(angle)
+            turned[..., a], turned[..., b] = cos * x - sin * y, sin * x + cos * y
+            codes = torch.maximum(codes, self.network(turned))
+        return codes
 
     def point_features(self, clouds: Tensor) -> Tensor:
         """Return the features ``(B, n, C)`` that the network pools, in its own precision."""
@@ -120,27 +128,60 @@ class EncoderInUnits(_InUnits):
             )
         return method(self.units.remove(clouds, self._network_dtype))
 
-    def as_input(self, clouds: Any) -> Tensor:
-        """Return the argument `clouds` on the CPU, if they are like the training clouds."""
-        data, dim = as_cloud(clouds, "clouds").detach().cpu(), len(self.units.centre)
-        if data.shape[-1] != dim:
-            raise ValueError(
-                f"clouds must have shape (..., n_points, {dim}) as in fit, got {tuple(data.shape)}"
-            )
-        check_no_data_points(data.reshape(-1, *data.shape[-2:]), "clouds", float(self.units.scale))
-        return data
+    @torch.no_grad()
+    def map_clouds(self, clouds: Any, function: Callable[[Tensor], Tensor]) -> np.ndarray:
+        """Apply `function` to a user's `clouds`, in checked batches ``(B, n, D)`` on our device.
+
+        The result has the clouds' batch axes. If its entries differ in shape, they are objects.
+        """
+        source = clouds if isinstance(clouds, CloudSource) else CloudSource(clouds, "clouds")
+        results = []
+        with contextlib.closing(source), progress("Encoding", len(source)) as bar:
+            for batch in self._batches(source):
+                result = function(batch.to(self.units.centre.device))
+                results.append(check_output(result, "clouds").cpu().numpy())
+                bar.update(len(batch))
+        if len({result.shape[1:] for result in results}) > 1:
+            return np.fromiter(itertools.chain.from_iterable(results), object)
+        return np.concatenate(results).reshape(*source.batch_shape, *results[0].shape[1:])
+
+    def _batches(self, source: CloudSource) -> Iterator[Tensor]:
+        """Yield batches of neighbours that have the same size; for no clouds, one empty batch."""
+        dim, radius = len(self.units.centre), float(self.units.scale)
+        if not len(source):
+            yield self.units.centre.new_zeros(0, source.n_points or 1, dim)
+        for items in source.read_rows(range(len(source))):
+            for row, cloud in zip(items.request.rows, items.clouds, strict=True):
+                if cloud.shape[1] != dim:
+                    raise ValueError(
+                        f"clouds must have shape (..., n_points, {dim}) as in fit, got "
+                        f"{cloud.shape} for cloud {source.index_of(row)}"
+                    )
+                check_no_data_point(cloud, "clouds", source.index_of(row), radius)
+            for n_points, alike in itertools.groupby(items.clouds, len):
+                yield from torch.from_numpy(np.stack(list(alike))).split(self._chunk_size(n_points))
 
 
 class DecoderInUnits(_InUnits):
     """A decoder to clouds in the data's units."""
 
-    _INPUT_NAME, _INPUT_NDIM = "codes", 1
+    _INPUT_NDIM = 1
 
     def forward(self, codes: Tensor) -> Tensor:
         """Return clouds in the data's precision, from codes of any precision."""
         # The network gets a copy, since a user's may work in place.
         clouds = self._batched(self.network, codes.to(self._network_dtype, copy=True))
         return self.units.restore(clouds)
+
+    @torch.no_grad()
+    def in_chunks(self, codes: Tensor, n_points: int) -> np.ndarray:
+        """Decode many `codes`, each to a cloud of `n_points`."""
+        size, device = self._chunk_size(n_points), self.units.centre.device
+        clouds = self._batched(
+            lambda flat: torch.cat([self(part.to(device)).cpu() for part in flat.split(size)]),
+            codes,
+        )
+        return check_output(clouds, "codes").numpy()
 
 
 def check_output(output: Tensor, name: str) -> Tensor:

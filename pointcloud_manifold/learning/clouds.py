@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pointcloud_manifold._validation import as_cloud
+from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn import Augmentation
 
 #: Points are taken for no-data markers if they lie this many times as far out as all the others.
@@ -14,19 +14,9 @@ _NO_DATA_RATIO = 30
 #: In a cloud that holds one of the customary markers, this smaller ratio is enough. A scan in
 #: millimetres, or a terrain in metres, may well be a tenth of -9999 in size.
 _CUSTOMARY_MARKERS, _MARKED_RATIO = (-999, -9999, -99999, -32768, 9999, 32767, 65535), 3
+_SMALLEST_MARKER = min(map(abs, _CUSTOMARY_MARKERS))
 #: The typical radius of a data set's clouds is estimated from about this many of them.
 _RADIUS_SAMPLE = 16
-
-
-def as_data_set(value: Any, name: str) -> Tensor:
-    """Return `value` as one or more clouds ``(N, n, D)`` on the CPU."""
-    clouds = as_cloud(value, name).detach().cpu()
-    if clouds.ndim != 3 or len(clouds) == 0:
-        raise ValueError(
-            f"{name} must have shape (n_clouds, n_points, D) with at least one cloud, "
-            f"got {tuple(clouds.shape)}"
-        )
-    return clouds
 
 
 def check_no_data_points(
@@ -48,23 +38,34 @@ def check_no_data_points(
         No cloud counts as smaller than this, so a shape may have a tight cluster and a few points
         beside it. By default it is estimated from `clouds`.
     """
-    if typical_radius is None:
-        sample = clouds[:: max(1, len(clouds) // _RADIUS_SAMPLE)]
-        typical_radius = float(np.median([np.median(_radii(cloud)[0]) for cloud in sample]))
+    radius = estimate_radius(clouds) if typical_radius is None else typical_radius
     for index, cloud in enumerate(clouds):
-        points = np.asarray(cloud, np.float64)
-        ratio = _MARKED_RATIO if np.isin(points, _CUSTOMARY_MARKERS).any() else _NO_DATA_RATIO
-        if np.abs(points - points[0]).max() <= ratio / 2 * typical_radius:
-            continue  # The whole cloud is too small to hold such a gap.
-        radii, rows = _radii(points)
-        outer = np.maximum(radii[len(radii) // 2 :], typical_radius)
-        if len(gaps := np.flatnonzero(outer[1:] / ratio > outer[:-1])):
-            row = rows[len(radii) // 2 + gaps[0] + 1 :].min()
-            raise ValueError(
-                f"{name} has a no-data point in cloud {index}, row {row}: {points[row].tolist()} "
-                f"lies over {ratio} times as far out as most of the cloud, which is "
-                f"around {points[rows[0]].tolist()}. Remove or replace all such points"
-            )
+        check_no_data_point(cloud, name, index, radius)
+
+
+def estimate_radius(clouds: Sequence[Any] | Tensor) -> float:
+    """Return the typical radius of `clouds`, which no-data points do not change."""
+    sample = clouds[:: max(1, len(clouds) // _RADIUS_SAMPLE)]
+    return float(np.median([np.median(_radii(cloud)[0]) for cloud in sample]))
+
+
+def check_no_data_point(cloud: Any, name: str, index: int, typical_radius: float) -> None:
+    """Do :func:`check_no_data_points` for the one `cloud` with that `index`."""
+    points = np.asarray(cloud, np.float64)
+    may_be_marked = np.abs(points).max() >= _SMALLEST_MARKER
+    is_marked = may_be_marked and np.isin(points, _CUSTOMARY_MARKERS).any()
+    ratio = _MARKED_RATIO if is_marked else _NO_DATA_RATIO
+    if np.abs(points - points[0]).max() <= ratio / 2 * typical_radius:
+        return  # The whole cloud is too small to hold such a gap.
+    radii, rows = _radii(points)
+    outer = np.maximum(radii[len(radii) // 2 :], typical_radius)
+    if len(gaps := np.flatnonzero(outer[1:] / ratio > outer[:-1])):
+        row = rows[len(radii) // 2 + gaps[0] + 1 :].min()
+        raise ValueError(
+            f"{name} has a no-data point in cloud {index}, row {row}: {points[row].tolist()} "
+            f"lies over {ratio} times as far out as most of the cloud, which is "
+            f"around {points[rows[0]].tolist()}. Remove or replace all such points"
+        )
 
 
 def _radii(cloud: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -77,15 +78,25 @@ def _radii(cloud: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.sort(radii), rows[radii.argsort()]
 
 
-def check_augmentation(augmentation: Any, clouds: Any) -> None:
-    """Refuse what is no augmentation, or turns a ``CloudSet`` about another axis than its own."""
+def find_up_axis(up_axis: Any, clouds: Any, augmentation: Any = None, default: int = 2) -> int:
+    """Return the argument `up_axis`, or that of a ``CloudSet``, or of an `augmentation`.
+
+    Those that are known must agree.
+    """
     if not isinstance(augmentation, Augmentation | None):
         raise ValueError(
             f"augmentation must be None or a pcm.nn.Augmentation, got {augmentation!r}"
         )
-    up_axis = getattr(clouds, "up_axis", None)
-    if augmentation and augmentation.rotate and up_axis not in (None, augmentation.up_axis):
-        raise ValueError(
-            f"augmentation turns about axis {augmentation.up_axis}, but the clouds' up_axis is "
-            f"{up_axis}: pass augmentation=pcm.nn.Augmentation(up_axis={up_axis})"
-        )
+    own = getattr(clouds, "up_axis", None)
+    if up_axis is None:
+        up_axis = own
+    elif own not in (None, check_count(up_axis, "up_axis", minimum=0, maximum=2)):
+        raise ValueError(f"up_axis must be None or the clouds' own {own}, got {up_axis}")
+    if augmentation and augmentation.rotate:
+        if up_axis not in (None, augmentation.up_axis):
+            raise ValueError(
+                f"augmentation turns about axis {augmentation.up_axis}, but the clouds' up_axis is "
+                f"{up_axis}: pass augmentation=pcm.nn.Augmentation(up_axis={up_axis})"
+            )
+        return augmentation.up_axis
+    return default if up_axis is None else int(up_axis)

@@ -5,6 +5,8 @@ The JSON header names the kind of file and the format's version. Every version s
 1. The header may hold a checksum, which covers only the bytes of the tensors.
 2. The checksum is a metadata entry of its own. It covers the header's text, and the names, dtypes,
    shapes and bytes of the tensors.
+3. The estimators have new settings and defaults: see their ``_EARLIER_SETTINGS``. A checkpoint also
+   holds a whole model.
 """
 
 import contextlib
@@ -21,7 +23,7 @@ from torch import Tensor
 from pointcloud_manifold._atomic import replacing
 from pointcloud_manifold._validation import PathLike, as_path
 
-_VERSION = 2
+VERSION = 3
 _HEADER_KEY, _CHECKSUM_KEY = "pointcloud_manifold", "pointcloud_manifold.crc32"
 
 
@@ -32,14 +34,16 @@ def write_file(
     path = as_path(path, "path").resolve()
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"path must name a file in an existing folder, got '{path}'")
-    text, tensors = json.dumps({"kind": kind, "version": _VERSION} | header), cpu_copies(tensors)
+    text, tensors = json.dumps({"kind": kind, "version": VERSION} | header), cpu_copies(tensors)
     metadata = {_HEADER_KEY: text, _CHECKSUM_KEY: _checksum(text, tensors)}
     with replacing(path) as file:
         file.write(safetensors.torch.save(tensors, metadata))
 
 
 @contextlib.contextmanager
-def read_file(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+def read_file(
+    path: PathLike, kind: str, *other_kinds: str
+) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
     """Yield the header and the tensors. A ``KeyError`` or ``TypeError`` is reported as damage."""
     path = as_path(path, "path")
     if path.is_dir():
@@ -51,14 +55,14 @@ def read_file(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[
                 raise ValueError(f"'{path}' holds another program's tensors, expected a {kind}")
             tensors = cpu_copies({name: file.get_tensor(name) for name in names})
         header = json.loads(metadata[_HEADER_KEY])
-        if header["version"] > _VERSION:
+        if header["version"] > VERSION:
             raise ValueError(
                 f"'{path}' has format version {header['version']}, and this release reads up to "
-                f"{_VERSION}: upgrade pointcloud_manifold"
+                f"{VERSION}: upgrade pointcloud_manifold"
             )
         if not _is_intact(metadata, header, tensors):
             raise ValueError(f"'{path}' is a damaged {kind} file: it does not match its checksum")
-        if header["kind"] != kind:
+        if header["kind"] not in (kind, *other_kinds):
             raise ValueError(f"'{path}' holds a {header['kind']}, expected a {kind}")
         yield header, tensors
     except safetensors.SafetensorError as error:

@@ -171,7 +171,7 @@ def test_divergence_raises_and_leaves_the_model_unfitted(clouds):
         (lambda clouds: clouds[0], r"\(n_clouds, n_points, D\).*got \(96, 3\)"),
         (lambda clouds: clouds.transpose(0, 2, 1), "clouds looks transposed"),
         (np.ones_like, "all identical"),
-        (lambda clouds: [clouds[0], clouds[1, :9]], "clouds must be a rectangular array"),
+        (lambda clouds: [clouds[0], clouds[1, :9, :2]], r"clouds\[1\] must have shape"),
     ],
 )
 def test_bad_clouds(clouds, spoil, message):

@@ -8,7 +8,6 @@ import pytest
 import safetensors.torch
 from torch import nn
 
-from pointcloud_manifold.learning import PointCloudAutoencoder
 from pointcloud_manifold.nn import Augmentation, IsometricRegularizer, make_networks
 from pointcloud_manifold.nn.losses.contrastive import TEMPERATURES
 from tests.learning.models import (
@@ -29,8 +28,8 @@ KILLED = """
 import os, signal, sys
 from tests.learning.models import CLOUDS, busy, own_networks
 
-fates = iter([0, signal.SIGKILL])
-os.fsync = lambda _: os.kill(os.getpid(), next(fates))
+first = os.path.join(sys.argv[1], "checkpoint.safetensors")
+os.fsync = lambda _: os.path.exists(first) and os.kill(os.getpid(), signal.SIGKILL)
 busy(**own_networks(), checkpoint_dir=sys.argv[1]).fit(CLOUDS)
 """
 
@@ -99,10 +98,8 @@ def test_two_fits_cannot_share_a_folder(tmp_path, steps):
         small(checkpoint_dir=tmp_path).fit(CLOUDS)
 
 
-def test_a_truncated_checkpoint_is_refused_and_is_no_model(tmp_path):
+def test_a_truncated_checkpoint_is_refused(tmp_path):
     model, path = small(checkpoint_dir=tmp_path).fit(CLOUDS), tmp_path / "checkpoint.safetensors"
-    with pytest.raises(ValueError, match="holds a training checkpoint, expected a saved"):
-        PointCloudAutoencoder.load(path)
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match="truncated"):
         model.fit(CLOUDS)

@@ -47,7 +47,7 @@ def test_every_flipped_bit_is_noticed(tmp_path):
             read(path)
 
 
-@pytest.mark.parametrize(("old", "new"), [(b': 2, \\"band', b': 1, \\"band'), (b"crc32", b"crc33")])
+@pytest.mark.parametrize(("old", "new"), [(b': 3, \\"band', b': 1, \\"band'), (b"crc32", b"crc33")])
 def test_a_damaged_file_does_not_pass_for_one_of_version_1(tmp_path, old, new):
     path = tmp_path / "model"
     write_file(path, KIND, {"bandwidth": 0.09}, TENSORS)

@@ -2,11 +2,11 @@
 
 import contextlib
 import hashlib
+import inspect
 import json
-import pathlib
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import filelock
@@ -14,90 +14,135 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pointcloud_manifold.learning.tensor_file import cpu_copies, read_file, with_prefix, write_file
+from pointcloud_manifold._validation import PathLike, as_path
+from pointcloud_manifold.learning.tensor_file import (
+    VERSION,
+    cpu_copies,
+    read_file,
+    with_prefix,
+    write_file,
+)
 from pointcloud_manifold.learning.training.config import TrainingConfig
 from pointcloud_manifold.learning.training.objective import Objective
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
-_FILE_KIND = "training checkpoint"
+_FILE_KIND, _FILE_NAME = "training checkpoint", "checkpoint.safetensors"
+#: The trainer's own settings that format versions 1 and 2 lacked, as they were then.
+_EARLIER_IDENTITY = {"n_points": None, "warm_start": None}
 
 type Curves = dict[str, list[float]]
-#: A run's tensors, and its plain values: "seed", "step", the gradient "scaler", and a digest of
-#: the initial weights as "start".
+#: One run's plain values ("step", the gradient "scaler", the states of "callbacks"), and tensors.
 type Snapshot = tuple[dict[str, Any], dict[str, Tensor]]
 
 
 class Checkpoint:
-    """The checkpoint in `folder` of the run that `identity` describes.
+    """The checkpoint of a fit. Without a ``checkpoint_dir`` it is empty, and is never written.
 
-    All ranks call its methods together, but only rank 0 touches the disk.
+    The file holds the fit's identity, a snapshot of its latest run, and the contents of a saved
+    model: the best finished one of the ``n_init`` runs, or else the first run so far.
+    All ranks call the methods together, but only rank 0 touches the disk.
 
     Attributes
     ----------
     step : int
-        How many steps the file holds; 0 if there is no file.
+        How many steps of its latest run the file holds; 0 if there is no file.
     """
 
-    def __init__(
-        self,
-        folder: pathlib.Path,
-        identity: dict[str, Any],
-        config: TrainingConfig,
-        fabric: "Fabric",
-    ) -> None:
-        self.path, self.step = folder / "checkpoint.safetensors", 0
-        self._identity, self._config, self._fabric = identity, config, fabric
+    def __init__(self, config: TrainingConfig, fabric: "Fabric") -> None:
+        self.path: Any = config.checkpoint_dir and config.checkpoint_dir / _FILE_NAME
+        self._config, self._fabric = config, fabric
 
     def open(self, seed: int, stack: contextlib.ExitStack) -> int:
-        """Lock the folder until `stack` closes, read any saved state, and return the run's seed."""
-        self._on_rank_zero(lambda: self._lock(stack))
-        self._state, self._tensors = self._on_rank_zero(lambda: self._read(seed))
+        """Lock the folder until `stack` closes, read any saved state, and return the fit's seed."""
+        if self.path:
+            self._on_rank_zero(lambda: self._lock(stack))
+        self._header, self._tensors = self._on_rank_zero(self._read)
+        # Besides a snapshot's values, the state has the fit's "seed", a digest of the initial
+        # weights as "start", the index of the latest run as "init", the "final_losses" of the
+        # finished runs, and the format version that the fit "began_in".
+        new = {"seed": seed, "step": 0, "init": 0, "final_losses": []}
+        new["began_in"] = self._header.get("version", VERSION)
+        self._state: dict[str, Any] = new | self._header.get("state", {})
+        self.step, self._asked_seed = self._state["step"], seed
         return self._state["seed"]
 
-    def restore(self, objective: Objective, adam: torch.optim.Adam) -> Curves:
-        """Load any saved state into a newly built `objective` and `adam`, and return the curves."""
-        start = self._fabric.broadcast(_digest(objective.state_dict().values()))
+    @property
+    def began_before_version_3(self) -> bool:
+        """Whether the fit has the earlier recipe, which took statistics from all the clouds."""
+        return self._state["began_in"] < 3
+
+    @property
+    def final_losses(self) -> list[float]:
+        """Those of the runs that are finished."""
+        return list(self._state["final_losses"])
+
+    @property
+    def n_steps_to_resume(self) -> int:
+        """How many steps the unfinished run has taken."""
+        return self.step if self._state["init"] == len(self.final_losses) else 0
+
+    def settings_for(self, estimator: Any) -> dict[str, Any]:
+        """Return the estimator's settings, with the defaults that the fit began with."""
+        settings = estimator._settings()
+        if not self.began_before_version_3:
+            return settings
+        signature = inspect.signature(type(estimator)).parameters
+        defaults = identify({name: parameter.default for name, parameter in signature.items()})
+        here, there = identify(settings), self._header["identity"]
+        for name, earlier in identify(estimator._EARLIER_SETTINGS).items():
+            # The earlier call may have asked for what is the default today.
+            if here.get(name) == defaults.get(name) and there.get(name, earlier) == earlier:
+                settings[name] = estimator._EARLIER_SETTINGS[name]
+        return settings
+
+    def claim(self, identity: dict[str, Any], earlier_settings: Mapping[str, Any]) -> None:
+        """Refuse a file that is not of the fit which `identity` describes."""
+        self._identity, there = identity, self._header.get("identity", identity)
+        if self.began_before_version_3:
+            earlier = identify(_EARLIER_IDENTITY | dict(earlier_settings))
+            there = there | {x: earlier[x] for x in earlier.keys() & identity.keys() - there.keys()}
+        if found := differences(there, identity):
+            raise self._mismatch(found)
+        if self._state["seed"] != self._asked_seed and self._config.random_state is not None:
+            raise self._mismatch("random_state gave it another seed")
+
+    def check_initial_weights(self, objective: Objective) -> None:
+        """Refuse a file whose first run began with other weights in the user's modules."""
+        if not self.path:
+            return
+        start = self._fabric.broadcast(digest(objective.state_dict().values()))
         # Our own networks follow from the seed, though not to the last bit on every processor.
         if self._state.setdefault("start", start) != start and self._config.has_users_modules:
             cause = "its modules began with other weights"
             if self._config.random_state is not None:
                 raise self._mismatch(f"{cause} (random_state=None accepts any initial weights)")
-            warnings.warn(f"resuming from '{self.path}', though {cause}", stacklevel=4)
-        tensors, self._tensors, self.step = self._tensors, {}, self._state["step"]
-        if not tensors:
-            return {}
-        objective.load_state_dict(with_prefix("module/", tensors))
-        for name, weight in objective.named_parameters():
-            for key, value in with_prefix(f"adam/{name}/", tensors).items():
-                # Fused Adam needs the moments to have the same memory layout as their weight.
-                moment = value if key == "step" else torch.empty_like(weight).copy_(value)
-                adam.state[weight][key] = moment.to(weight.device)
-        self._fabric.strategy.precision.load_state_dict(self._state["scaler"])
-        saved = with_prefix("settled/", tensors)
-        objective.hyperparameters |= {name: float(value) for name, value in saved.items()}
-        return {name: curve.tolist() for name, curve in with_prefix("curve/", tensors).items()}
+            warnings.warn(f"resuming from '{self.path}', though {cause}", stacklevel=6)
 
-    def snapshot(
-        self, step: int, objective: Objective, adam: torch.optim.Adam, curves: Curves
-    ) -> Snapshot:
-        """Return a copy of the run's state after `step` steps, for :meth:`write`."""
-        tensors = objective.state_dict(prefix="module/") | {
-            f"adam/{name}/{key}": value
-            for name, weight in objective.named_parameters()
-            for key, value in adam.state.get(weight, {}).items()
-        }
-        for group, values in (("curve", curves), ("settled", objective.hyperparameters)):
-            tensors |= {f"{group}/{k}": torch.from_numpy(np.array(x)) for k, x in values.items()}
-        scaler = self._fabric.strategy.precision.state_dict()
-        return self._state | {"step": step, "scaler": scaler}, cpu_copies(tensors)
+    def model(self, estimator: Any) -> Any:
+        """Return the file's model, given the `estimator` that has the user's own modules."""
+        modules = {"encoder": None, "decoder": None} | estimator.get_params(deep=False)
+        tensors = with_prefix("model/", self._tensors)
+        return estimator._from_contents(self._header["model"], tensors, modules)
 
-    def write(self, snapshot: Snapshot) -> None:
-        """Replace the saved state."""
-        state, tensors = snapshot
-        header = {"identity": self._identity, "state": state}
-        self._on_rank_zero(lambda: write_file(self.path, _FILE_KIND, header, tensors))
+    def take_unfinished_run(self) -> Snapshot | None:
+        """Return the snapshot that was read, if its run is unfinished; the second time, None."""
+        tensors, self._tensors = self._tensors, {}
+        return (self._state, tensors) if tensors and self.n_steps_to_resume else None
+
+    def write(self, snapshot: Snapshot, init: int, final_losses: list[float], model: Any) -> None:
+        """Replace the file by one with a `snapshot` of the run number `init`, and with `model`."""
+        state = self._state | snapshot[0] | {"init": init, "final_losses": final_losses}
+
+        def write() -> None:
+            contents, weights = model._contents()
+            contents["kind"] = model._FILE_KIND
+            header = {"identity": self._identity, "state": state, "model": contents}
+            tensors = snapshot[1] | {f"model/{name}": x for name, x in weights.items()}
+            write_file(self.path, _FILE_KIND, header, tensors)
+
+        self._on_rank_zero(write)
         self.step = state["step"]
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
@@ -113,15 +158,11 @@ class Checkpoint:
                 f"checkpoint_dir '{folder}' is in use by another fit: give each its own"
             ) from None
 
-    def _read(self, seed: int) -> Snapshot:
-        if not self.path.exists():
-            return {"seed": seed, "step": 0}, {}
-        with read_file(self.path, _FILE_KIND) as (header, tensors):
-            if found := differences(header["identity"], self._identity):
-                raise self._mismatch(found)
-            if header["state"]["seed"] != seed and self._config.random_state is not None:
-                raise self._mismatch("random_state gave it another seed")
-            return header["state"], tensors
+    def _read(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        if not (self.path and self.path.exists()):
+            return {}, {}
+        with read_file(self.path, _FILE_KIND) as contents:
+            return contents
 
     def _on_rank_zero(self, task: Callable[[], Any]) -> Any:
         """Run `task` on rank 0. All ranks get its result or its error, so none is left waiting."""
@@ -138,6 +179,53 @@ class Checkpoint:
             f"checkpoint_dir holds the checkpoint of another run: {cause}. Choose another folder, "
             f"or delete '{self.path}' to start again"
         )
+
+
+@contextlib.contextmanager
+def read_model(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+    """Yield the contents of a saved model, from its file, a checkpoint or a checkpoint's folder."""
+    path = as_path(path, "path")
+    path = path / _FILE_NAME if (path / _FILE_NAME).is_file() else path
+    with read_file(path, kind, _FILE_KIND) as (header, tensors):
+        if header["kind"] == _FILE_KIND:
+            if "model" not in header:
+                raise ValueError(
+                    f"'{path}' is a checkpoint of format version {header['version']}, which lacks "
+                    "the data's units: repeat the call of fit that wrote it, which resumes it"
+                )
+            header, tensors = header["model"], with_prefix("model/", tensors)
+            if header["kind"] != kind:
+                raise ValueError(f"'{path}' holds a {header['kind']}, expected a {kind}")
+        yield header, tensors
+
+
+def take_snapshot(
+    objective: Objective, adam: torch.optim.Adam, curves: Curves
+) -> dict[str, Tensor]:
+    """Return copies of a run's tensors."""
+    tensors = objective.state_dict(prefix="module/") | {
+        f"adam/{name}/{key}": value
+        for name, weight in objective.named_parameters()
+        for key, value in adam.state.get(weight, {}).items()
+    }
+    for group, values in (("curve", curves), ("settled", objective.hyperparameters)):
+        tensors |= {f"{group}/{k}": torch.from_numpy(np.array(x)) for k, x in values.items()}
+    return cpu_copies(tensors)
+
+
+def restore_state(
+    tensors: dict[str, Tensor], objective: Objective, adam: torch.optim.Adam
+) -> Curves:
+    """Undo :func:`take_snapshot` in a newly built `objective` and `adam`, and return the curves."""
+    objective.load_state_dict(with_prefix("module/", tensors))
+    for name, weight in objective.named_parameters():
+        for key, value in with_prefix(f"adam/{name}/", tensors).items():
+            # Fused Adam needs the moments to have the same memory layout as their weight.
+            moment = value if key == "step" else torch.empty_like(weight).copy_(value)
+            adam.state[weight][key] = moment.to(weight.device)
+    saved = with_prefix("settled/", tensors)
+    objective.hyperparameters |= {name: float(value) for name, value in saved.items()}
+    return {name: curve.tolist() for name, curve in with_prefix("curve/", tensors).items()}
 
 
 def identify(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -157,7 +245,7 @@ def differences(there: Mapping[str, Any], here: Mapping[str, Any]) -> str:
 def _describe(value: Any) -> Any:
     """Return a JSON value for an object that has none: a tensor's digest, or else its repr."""
     if isinstance(value, Tensor):
-        return f"{tuple(value.shape)} of {value.dtype} with digest {_digest([value])}"
+        return f"{tuple(value.shape)} of {value.dtype} with digest {digest([value])}"
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     text = re.sub(r" at 0x\w+", "", " ".join(repr(value).split()))
@@ -167,7 +255,7 @@ def _describe(value: Any) -> Any:
     return text
 
 
-def _digest(tensors: Iterable[Tensor]) -> str:
+def digest(tensors: Iterable[Tensor]) -> str:
     """Return a short hash of the tensors' values."""
     state = hashlib.sha256()
     for tensor in tensors:

@@ -13,13 +13,15 @@ from pointcloud_manifold._validation import (
     check_not_negative,
     check_positive,
 )
+from pointcloud_manifold.learning.training._monitor import as_callbacks, as_loggers
 from pointcloud_manifold.nn import Augmentation
 
 DEFAULT_STEPS = 3000
 
 _WARM_UP_SHARE = 0.05
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
-#: These may differ when a run is resumed. `random_state` is compared by the seed that it gives.
+#: These may differ when a run is resumed. `random_state`, `up_axis` and `warm_start` are compared
+#: by what they give: a seed, an axis and initial weights.
 _MAY_CHANGE_ON_RESUME = (
     "accelerator",
     "devices",
@@ -28,6 +30,11 @@ _MAY_CHANGE_ON_RESUME = (
     "checkpoint_every",
     "progress_bar",
     "random_state",
+    "logger",
+    "callbacks",
+    "n_turns",
+    "up_axis",
+    "warm_start",
 )
 
 
@@ -38,6 +45,8 @@ class TrainingConfig:
 
     Attributes
     ----------
+    settings : dict
+        The parameters as they were given.
     hardware : dict
         The arguments that choose Lightning Fabric's devices.
     has_users_modules : bool
@@ -48,10 +57,12 @@ class TrainingConfig:
     """
 
     def __init__(self, parameters: Mapping[str, Any]) -> None:
-        self._n_steps, self._n_epochs, self.validate_every = (
-            None if parameters[name] is None else check_count(parameters[name], name)
-            for name in ("n_steps", "n_epochs", "validate_every")
+        self.settings = dict(parameters)
+        self._n_steps, self._n_epochs, self.validate_every, self.n_points = (
+            None if parameters.get(name) is None else check_count(parameters[name], name)
+            for name in ("n_steps", "n_epochs", "validate_every", "n_points")
         )
+        self.n_init = check_count(parameters.get("n_init", 1), "n_init")
         if self._n_epochs and self._n_steps not in (None, DEFAULT_STEPS):
             raise ValueError(
                 f"give n_steps or n_epochs, got both: {self._n_steps} and {self._n_epochs}"
@@ -77,6 +88,8 @@ class TrainingConfig:
         )
         self.checkpoint_every = check_count(parameters["checkpoint_every"], "checkpoint_every")
         self.progress_bar = bool(parameters["progress_bar"])
+        self.loggers = as_loggers(parameters["logger"])
+        self.callbacks = as_callbacks(parameters["callbacks"])
         self.random_state = parameters["random_state"]
         self.has_users_modules = any(
             isinstance(value, torch.nn.Module) and type(value) is not Augmentation

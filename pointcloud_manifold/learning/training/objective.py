@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pointcloud_manifold.learning.training.data import Batch
+
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
@@ -22,14 +24,17 @@ class Step:
     index, n_steps : int
     rows : Tensor
         The indices of the whole batch among the training clouds, on the CPU.
+    parts : ndarray of shape (B, n), or None
+        The part of each point of the whole batch, if the clouds are read with those.
     rng : numpy.random.Generator
         The same on all ranks.
     recorded : dict of float
         This step's entries of the training curves.
     """
 
-    def __init__(self, index: int, n_steps: int, rows: Tensor, seed: int, fabric: "Fabric") -> None:
-        self.index, self.n_steps, self.rows, self._fabric = index, n_steps, rows, fabric
+    def __init__(self, index: int, n_steps: int, batch: Batch, seed: int, fabric: "Fabric") -> None:
+        self.index, self.n_steps, self._fabric = index, n_steps, fabric
+        self.rows, self.parts = batch.rows, batch.parts
         self.rng = np.random.default_rng([seed, index, 1])
         self.recorded: dict[str, float] = {}
 
@@ -54,14 +59,8 @@ class Step:
         return mean
 
     def finite_sum(self, name: str, value: Tensor) -> float:
-        """Return the sum of `value` over the ranks. If it is not finite, they all raise.
-
-        On a GPU the losses return NaN without raising, so this is what stops a diverging run.
-        """
-        total = float(self._fabric.strategy.all_reduce(value.detach().clone(), reduce_op="sum"))
-        if not math.isfinite(total):
-            raise FloatingPointError(f"the {name} turned NaN or infinite")
-        return total
+        """Return :func:`finite_sum` over this step's ranks."""
+        return finite_sum(self._fabric, name, value)
 
 
 class Objective(nn.Module):
@@ -89,6 +88,20 @@ class Objective(nn.Module):
     def validate(self, clouds: Tensor, rows: Tensor) -> Tensor:
         """Return the mean error of these `rows` of the held-out clouds, on this rank alone."""
         raise NotImplementedError
+
+    def synchronize(self, enabled: bool) -> None:
+        """Set whether the modules that join the batches of all ranks do so."""
+
+
+def finite_sum(fabric: "Fabric", name: str, value: Tensor) -> float:
+    """Return the sum of `value` over the ranks. If it is not finite, they all raise.
+
+    On a GPU the losses return NaN without raising, so this is what stops a diverging run.
+    """
+    total = float(fabric.strategy.all_reduce(value.detach().clone(), reduce_op="sum"))
+    if not math.isfinite(total):
+        raise FloatingPointError(f"the {name} turned NaN or infinite")
+    return total
 
 
 @contextlib.contextmanager

@@ -1,28 +1,24 @@
-"""The training loop.
-
-Every rank holds the whole data set, draws the same batches, and computes the loss on its shard of
-each. All random numbers follow from one seed and the step's index. So the result does not depend
-on the number of ranks, and a resumed run ends exactly where an uninterrupted one does.
-"""
+"""Prepare a fit (its ranks, checkpoint, settings and data), and train its ``n_init`` runs."""
 
 import contextlib
-import itertools
+import copy
+import functools
 import math
 import os
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, nn
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from pointcloud_manifold._units import check_one_unit
+from pointcloud_manifold._progress import _is_shown, progress_bars
 from pointcloud_manifold._validation import as_generator
-from pointcloud_manifold.learning._units import Units
-from pointcloud_manifold.learning.clouds import as_data_set, check_no_data_points
+from pointcloud_manifold.fisher import med_bandwidth
+from pointcloud_manifold.learning.sources import CloudSource
 from pointcloud_manifold.learning.training._checkpoint import (
     Checkpoint,
     Curves,
@@ -30,232 +26,271 @@ from pointcloud_manifold.learning.training._checkpoint import (
     differences,
     identify,
 )
+from pointcloud_manifold.learning.training._loop import Loop
+from pointcloud_manifold.learning.training._monitor import Monitor, open_loggers
 from pointcloud_manifold.learning.training.config import TrainingConfig
-from pointcloud_manifold.learning.training.objective import Objective, Step, seeded_torch
+from pointcloud_manifold.learning.training.data import CheckedClouds
+from pointcloud_manifold.learning.training.objective import Objective
 from pointcloud_manifold.ops.runtime import dispatch
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
-#: A run has diverged if it ends at this many times its first loss, which is of order one.
-_DIVERGENCE_RATIO = 1e6
+    from pointcloud_manifold.learning.training.trainable import Trainable
+
+#: Gives a copy of an estimator its initial networks, and returns the objective that trains them.
+type Start = Callable[[Any, "Run"], Objective]
 
 
 @contextlib.contextmanager
 def start_run(
-    estimator: Any, config: TrainingConfig, clouds: Tensor, validation_clouds: Any, **inputs: Any
+    estimator: "Trainable",
+    clouds: Any,
+    validation_clouds: Any,
+    labels: tuple[Any, Any] | None,
+    inputs: Mapping[str, Any],
 ) -> Iterator["Run"]:
     """Start the ranks, open the checkpoint, and yield the run of `estimator` on `clouds`.
 
-    `inputs` is whatever else decides the result, such as labels. Like the clouds and the
-    parameters, it must be the same on all ranks and in the checkpoint.
+    `labels` holds the arguments ``y`` and ``validation_labels``, if training is supervised.
+    `inputs` is whatever else decides the result. Like the data and the parameters, it must be the
+    same on all ranks and in the checkpoint.
     """
-    check_no_data_points(clouds, "clouds")
-    check_one_unit(clouds)
-    held = None if validation_clouds is None else _check_held(validation_clouds, clouds, config)
-    n_held = math.ceil(round(config.held_fraction * len(clouds), 6))
-    if n_held >= len(clouds):
-        raise ValueError(
-            f"validation_fraction must leave clouds to train on, got {config.held_fraction} "
-            f"of {len(clouds)}"
-        )
+    config = TrainingConfig(estimator._settings())
     seed = int(as_generator(config.random_state).integers(2**63))
     with _own_process_state(), contextlib.ExitStack() as stack:
-        # Importing Lightning changes the environment and draws from Python's global generator.
-        python_random_state = random.getstate()
-        from pointcloud_manifold.learning.training._launch import launch
+        with estimator._bars():
+            data, held = _open_data(clouds, validation_clouds, labels, config, stack)
+            # Importing Lightning changes the environment and draws from Python's global generator.
+            python_random_state = random.getstate()
+            from pointcloud_manifold.learning.training._launch import launch
 
-        random.setstate(python_random_state)
-        fabric = stack.enter_context(launch(config, min(config.batch_size, len(clouds) - n_held)))
-        seed, checkpoint = fabric.broadcast(seed), None
-        if config.checkpoint_dir or fabric.world_size > 1:
-            inputs |= {"clouds": clouds, "validation_clouds": held}
-            identity = identify(
-                {"estimator": type(estimator).__name__} | inputs | config.identifying
-            )
-            _check_ranks_agree(identity, fabric)
-            if config.checkpoint_dir:
-                checkpoint = Checkpoint(config.checkpoint_dir, identity, config, fabric)
-                seed = checkpoint.open(seed, stack)
-        yield Run(config, fabric, checkpoint, seed, clouds, held, n_held)
+            random.setstate(python_random_state)
+            n_training = len(data) - _n_held(config, len(data))
+            fabric = stack.enter_context(launch(config, min(config.batch_size, n_training)))
+            checkpoint = Checkpoint(config, fabric)
+            seed = checkpoint.open(fabric.broadcast(seed), stack)
+            config = TrainingConfig(checkpoint.settings_for(estimator))
+            if config.checkpoint_dir or fabric.world_size > 1:
+                described = _describe_data(data, held, whole=checkpoint.began_before_version_3)
+                name = {"estimator": type(estimator).__name__}
+                identity = identify(name | described | dict(inputs) | config.identifying)
+                _check_ranks_agree(identity, fabric)
+                checkpoint.claim(identity, estimator._EARLIER_SETTINGS)
+            run = Run(estimator, config, fabric, checkpoint, seed, data, held)
+        for part in filter(None, (run.training, run.held)):
+            stack.callback(part.source.close)
+        yield run
 
 
 class Run:
-    """A run that is ready to train.
+    """A fit that is ready to train.
 
     Attributes
     ----------
+    settings : dict
+        The estimator's parameters, or those of the recipe under which its checkpoint began.
     seed : int
-        The same on all ranks, and the checkpoint's if there is one.
+        That of the current one of the ``n_init`` runs, the same on all ranks.
     generator : torch.Generator
         For the initial weights. The order of the batches is drawn from it afterwards.
-    clouds, held : Tensor
+    training, held : CheckedClouds
         The clouds to train on and those to validate on. `held` may be None.
-    rows, held_rows : Tensor
-        Their indices among the clouds given to ``fit``, as split by a ``validation_fraction``.
+    sample : Tensor
+        Training clouds ``(N, n, D)`` in the data's units: all, or a random sample if they are many.
+    clouds : Tensor
+        That sample in the networks' units and precision.
+    units : Units or None
+        None if the networks take the clouds as they are.
+    is_warm : bool
+        Whether the networks are those of an earlier fit.
     """
 
     def __init__(
         self,
+        estimator: "Trainable",
         config: TrainingConfig,
         fabric: "Fabric",
-        checkpoint: Checkpoint | None,
+        checkpoint: Checkpoint,
         seed: int,
-        clouds: Tensor,
-        held: Tensor | None,
-        n_held: int,
+        data: CheckedClouds,
+        held: CheckedClouds | None,
     ) -> None:
-        self.config, self.fabric, self._checkpoint, self.seed = config, fabric, checkpoint, seed
-        self.generator = torch.Generator().manual_seed(seed)
-        order = torch.from_numpy(np.random.default_rng([seed, 0, 0]).permutation(len(clouds)))
-        self.rows, self.held_rows = order[n_held:].sort().values, order[:n_held]
-        self.clouds = clouds[self.rows] if n_held else clouds
-        self.held = clouds[self.held_rows] if n_held else held
-        self._batch_size = min(config.batch_size, len(self.clouds))
+        self.config, self.settings, self.fabric = config, config.settings, fabric
+        self._estimator, self._checkpoint, self._first_seed = estimator, checkpoint, seed
+        self.training, self.held, self.is_warm = data, held, estimator._is_warm
+        if n_held := _n_held(config, len(data)):
+            order = np.random.default_rng([seed, 0, 0]).permutation(len(data))
+            self.training, self.held = map(data.subset, (np.sort(order[n_held:]), order[:n_held]))
+            data.source.close()
+        self.batch_size = min(config.batch_size, len(self.training))
+        self.steps_per_epoch = len(self.training) // self.batch_size
+        self.n_steps = config.n_steps(self.steps_per_epoch)
+        self._n_init = 1 if self.is_warm else config.n_init
+        self.sample = self.training.sample(whole=checkpoint.began_before_version_3)
+        if not data.source.in_memory:  # A Dataset may give each rank other random clouds.
+            self.sample = fabric.broadcast(self.sample)
+        self.units = estimator._units_for(self.sample)
+        self.clouds = self.standardize(self.sample)
 
-    def standardize(self) -> Units:
-        """Give `clouds` and `held` the networks' units and precision, and return those units."""
-        units, dtype = Units.of(self.clouds), self.config.dtype
-        self.clouds = units.remove(self.clouds, dtype)
-        self.held = None if self.held is None else units.remove(self.held, dtype)
-        return units
+    @functools.cached_property
+    def bandwidth(self) -> float:
+        """The setting ``k`` times the mean MED of `sample`."""
+        return med_bandwidth(self.sample, self.settings["k"])
 
-    def train(self, objective: Objective) -> dict[str, np.ndarray]:
-        """Train `objective` on the run's clouds.
+    @property
+    def labels(self) -> Any:
+        """The `classes` of `training` and those of `held`, or None if training is unsupervised."""
+        if self.training.classes is None:
+            return None
+        return self.training.classes, None if self.held is None else self.held.classes
 
-        It ends on the CPU and in evaluation mode, the same on all ranks. Returns the recorded
-        curves, with "validation" and "validation_steps" if there are `held` clouds.
+    def standardize(self, clouds: Tensor) -> Tensor:
+        """Return `clouds` in the networks' units and precision."""
+        return clouds if self.units is None else self.units.remove(clouds, self.config.dtype)
+
+    def train(self, start: Start) -> "Trainable":
+        """Return a fitted copy of the estimator: that of the run with the lowest final loss.
+
+        It is on the CPU and in evaluation mode, and the same on all ranks.
         """
+        checkpoint, is_first_rank = self._checkpoint, self.fabric.is_global_zero
+        model, objective = self._begin(0, start)
+        checkpoint.check_initial_weights(objective)
+        self._losses = checkpoint.final_losses
+        self._best = checkpoint.model(self._estimator) if self._losses else None
+        if len(self._losses) == self._n_init:
+            return self._best
+        with (
+            open_loggers(self.config.loggers * is_first_rank, identify(self.config.identifying)),
+            tqdm(
+                desc="Training",
+                total=self._n_init * self.n_steps,
+                initial=len(self._losses) * self.n_steps + checkpoint.n_steps_to_resume,
+                unit="step",
+                disable=not (self.config.progress_bar and is_first_rank and _is_shown.get()),
+            ) as bar,
+            progress_bars(False),
+        ):
+            for index in range(len(self._losses), self._n_init):
+                if index:
+                    model, objective = self._begin(index, start)
+                if self._n_init > 1:
+                    bar.set_description(f"Training, run {index + 1} of {self._n_init}", False)
+                self._train_one(index, model, objective, bar)
+        return self._best
+
+    def _begin(self, index: int, start: Start) -> tuple[Any, Objective]:
+        """Seed the run `index`, and return a copy of the estimator with its initial networks."""
+        rng = np.random.default_rng([self._first_seed, index, 0, 2])
+        self.seed = int(rng.integers(2**63)) if index else self._first_seed
+        self.generator = torch.Generator().manual_seed(self.seed)
+        model = copy.copy(self._estimator)
+        vars(model).update({name: self.settings[name] for name in model.get_params(deep=False)})
+        model._set_curves({})
+        return model, start(model, self)
+
+    def _train_one(self, index: int, model: Any, objective: Objective, bar: tqdm) -> None:
+        """Train `model`, and keep it if it is the best so far."""
         config, checkpoint = self.config, self._checkpoint
-        self._objective = objective.to(self.fabric.device).train()
-        weights = [weight for weight in objective.parameters() if weight.requires_grad]
-        self._adam = torch.optim.Adam(
-            weights, betas=config.betas, weight_decay=config.weight_decay, fused=True
+        fitted = [x for name, x in vars(model).items() if name[-1] == "_"]
+        networks = nn.ModuleList([objective, *(x for x in fitted if isinstance(x, nn.Module))])
+        networks.to(self.fabric.device)
+        progress = index, self.n_steps, self.held is not None
+        monitor = Monitor(
+            config.loggers, config.callbacks, self.fabric, model, objective, *progress
         )
-        self._curves: Curves = checkpoint.restore(objective, self._adam) if checkpoint else {}
-        self._n_done = checkpoint.step if checkpoint else 0
+        loop = Loop(self, objective, monitor)
+        if snapshot := checkpoint.take_unfinished_run():
+            loop.restore(snapshot)
+
+        def save(snapshot: Snapshot) -> None:
+            if self._best is None:
+                objective.eval()
+                self._finish(model, loop.curves)
+                objective.train()
+            checkpoint.write(snapshot, index, self._losses, self._best or model)
+
         try:
-            self._take_steps(self.clouds, self.held)
+            snapshot = loop.train(save, bar)
+            loss = loop.final_loss() if self._n_init > 1 else 0.0
         except FloatingPointError as error:
             advice = f"try a learning_rate below {config.learning_rate:g}"
             if config.precision == "16-mixed":
                 advice += ", or precision='bf16-mixed'"
-            if checkpoint and checkpoint.step:
+            if checkpoint.step:
                 advice += f". '{checkpoint.path}' keeps step {checkpoint.step}"
             raise FloatingPointError(
-                f"training diverged: {error} after {self._n_done} steps; {advice}"
+                f"training diverged: {error} after {loop.n_done} steps; {advice}"
             ) from error
-        objective.cpu().eval()
-        return {name: np.array(values) for name, values in self._curves.items()}
+        bar.total -= self.n_steps - loop.n_done  # A callback may have stopped the run.
+        networks.cpu().eval()
+        if loss < min(self._losses, default=math.inf):
+            self._best = self._finish(model, loop.curves)
+        self._losses.append(loss)
+        if self._n_init > 1:
+            self._best.init_losses_ = np.array(self._losses)
+        if snapshot:
+            save(snapshot)
 
-    def _take_steps(self, clouds: Tensor, held: Tensor | None) -> None:
-        config, fabric, first = self.config, self.fabric, self._n_done
-        per_epoch = len(clouds) // self._batch_size
-        n_steps, validate_every = config.n_steps(per_epoch), config.validate_every or per_epoch
-        if first == n_steps:
-            return
-        # Unlike this, `fabric.setup` would round the clouds to half precision, targets and all.
-        model = fabric.strategy.setup_module(self._objective)
-        hidden = not (config.progress_bar and fabric.is_global_zero)
-        batches = itertools.islice(self._shuffled_batches(len(clouds)), first, n_steps)
-        bar = tqdm(total=n_steps, initial=first, desc="Training", unit="step", disable=hidden)
-        with bar:
-            for index, rows in enumerate(batches, first):
-                is_due = index > first and index % config.checkpoint_every == 0
-                snapshot = self._snapshot() if is_due and self._checkpoint else None
-                step = Step(index, n_steps, rows, self.seed, fabric)
-                with self._seeded_modules(index):
-                    with fabric.autocast():
-                        loss = model(clouds[rows].to(fabric.device, non_blocking=True), step)
-                    # Only now are the snapshot's weights known to give a finite loss.
-                    self._save(snapshot)
-                    self._adam.param_groups[0]["lr"] = config.learning_rate_at(index, n_steps)
-                    fabric.backward(loss)
-                    fabric.strategy.optimizer_step(self._adam)
-                    self._adam.zero_grad()
-                    self._n_done = done = index + 1
-                    if held is not None and (done % validate_every == 0 or done == n_steps):
-                        error = step.finite_sum("validation error", self._validate(held))
-                        step.recorded |= {"validation": error, "validation_steps": done}
-                for name, value in step.recorded.items():
-                    self._curves.setdefault(name, []).append(value)
-                bar.set_postfix_str(f"loss={step.recorded['loss']:.3g}", refresh=False)
-                bar.update()
-        self._finish(clouds[rows], Step(n_steps, n_steps, rows, self.seed, fabric))
-
-    @torch.no_grad()
-    def _finish(self, batch: Tensor, step: Step) -> None:
-        """Check the final model and save it. No later step would show that the last one failed."""
-        self._broadcast_buffers()
-        snapshot = self._snapshot()
-        with self._seeded_modules(step.index):
-            self._objective.eval()(batch.to(self.fabric.device), step)
-        first, last = self._curves["loss"][0], step.recorded["loss"]
-        if last > _DIVERGENCE_RATIO * max(first, 1):
-            raise FloatingPointError(f"the loss rose from {first:.3g} to {last:.3g}")
-        self._save(snapshot)
-
-    @torch.no_grad()
-    def _validate(self, clouds: Tensor) -> Tensor:
-        """Return this rank's part of the mean error of the held-out `clouds`."""
-        objective, fabric, count = self._objective, self.fabric, len(clouds)
-        size = self._batch_size / (1 if objective.compares_clouds else fabric.world_size)
-        # A contrastive loss needs batches of mixed classes, and of at least two clouds.
-        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-        batches = order.tensor_split(max(1, min(math.ceil(count / size), count // 2)))
-        total = clouds.new_zeros((), device=fabric.device)
-        self._broadcast_buffers()
-        objective.eval()
-        with fabric.autocast():
-            for rows in batches[fabric.global_rank :: fabric.world_size]:
-                total += objective.validate(clouds[rows].to(fabric.device), rows) * len(rows)
-        objective.train()
-        return total / count
-
-    def _shuffled_batches(self, n_clouds: int) -> Iterator[Tensor]:
-        """Yield the rows of full batches without end, in a new order for each epoch."""
-        while True:
-            order = torch.randperm(n_clouds, generator=self.generator)
-            yield from order.split(self._batch_size)[: n_clouds // self._batch_size]
-
-    def _seeded_modules(self, index: int) -> contextlib.AbstractContextManager[None]:
-        """Return a context that seeds a user's dropout and the like, differently on each rank."""
-        if not self.config.has_users_modules:
-            return contextlib.nullcontext()
-        rng = np.random.default_rng([self.seed, index, 2 + self.fabric.global_rank])
-        return seeded_torch(int(rng.integers(2**63)), self.fabric.device)
-
-    def _broadcast_buffers(self) -> None:
-        """Give all ranks the running statistics of rank 0, as DDP does before each step."""
-        if self.fabric.world_size > 1:
-            for buffer in self._objective.buffers():
-                distributed.broadcast(buffer, 0)
-
-    def _snapshot(self) -> Snapshot | None:
-        """Check that the weights are finite, and copy the run's state if it has a checkpoint."""
-        for name, weight in self._objective.named_parameters():
-            if weight.requires_grad and not weight.isfinite().all():
-                raise FloatingPointError(f"the weights {name!r} turned NaN or infinite")
-        state = self._n_done, self._objective, self._adam, self._curves
-        return self._checkpoint.snapshot(*state) if self._checkpoint else None
-
-    def _save(self, snapshot: Snapshot | None) -> None:
-        if self._checkpoint and snapshot:
-            self._checkpoint.write(snapshot)
+    def _finish(self, model: Any, curves: Curves) -> Any:
+        model._set_curves({name: np.array(values) for name, values in curves.items()})
+        with torch.no_grad():
+            model._finish(self)
+        return model
 
 
-def _check_held(value: Any, clouds: Tensor, config: TrainingConfig) -> Tensor:
-    """Return the argument ``validation_clouds`` as a data set that goes with `clouds`."""
-    if config.held_fraction:
-        raise ValueError("give validation_clouds or a validation_fraction, got both")
-    held = as_data_set(value, "validation_clouds")
-    if held.shape[-1] != clouds.shape[-1]:
-        raise ValueError(
-            f"validation_clouds must have the clouds' {clouds.shape[-1]} dimensions, "
-            f"got shape {tuple(held.shape)}"
+def _open_data(
+    clouds: Any,
+    validation_clouds: Any,
+    labels: tuple[Any, Any] | None,
+    config: TrainingConfig,
+    stack: contextlib.ExitStack,
+) -> tuple[CheckedClouds, CheckedClouds | None]:
+    """Return the arguments ``clouds`` and ``validation_clouds``, which `stack` will close."""
+
+    def checked(value: Any, name: str) -> CheckedClouds:
+        source = stack.enter_context(contextlib.closing(CloudSource.data_set(value, name)))
+        return CheckedClouds(source, config.n_points)
+
+    data, held = checked(clouds, "clouds"), None
+    if getattr(clouds, "batch_size", None) not in (None, 1, config.batch_size):
+        warnings.warn(
+            f"the estimator draws its own batches, of batch_size={config.batch_size}: set that to "
+            f"train on the DataLoader's {clouds.batch_size}",
+            stacklevel=7,
         )
-    check_no_data_points(held, "validation_clouds")
-    return held
+    if _n_held(config, len(data)) >= len(data):
+        raise ValueError(
+            f"validation_fraction must leave clouds to train on, got {config.held_fraction} "
+            f"of {len(data)}"
+        )
+    if validation_clouds is not None:
+        if config.held_fraction:
+            raise ValueError("give validation_clouds or a validation_fraction, got both")
+        held = checked(validation_clouds, "validation_clouds")
+        if held.dim != data.dim:
+            raise ValueError(
+                f"validation_clouds must have the clouds' {data.dim} dimensions, got {held.dim}"
+            )
+    if labels is not None:
+        data.set_labels(labels[0], "y", at_least=2)
+        if held is not None:
+            held.set_labels(labels[1], "validation_labels", at_least=1)
+    return data, held
+
+
+def _n_held(config: TrainingConfig, n_clouds: int) -> int:
+    return math.ceil(round(config.held_fraction * n_clouds, 6))
+
+
+def _describe_data(data: CheckedClouds, held: CheckedClouds | None, whole: bool) -> dict[str, Any]:
+    # The classes come first in time, as reading a Dataset enters more of them.
+    labels = identify({"y": data.classes, "validation_labels": held and held.classes})
+    return {
+        "clouds": data.fingerprint(whole=whole),
+        "validation_clouds": held and held.fingerprint(whole=whole),
+    } | labels
 
 
 def _check_ranks_agree(identity: dict[str, Any], fabric: "Fabric") -> None:
