@@ -1,5 +1,4 @@
 import copy
-import types
 
 import lightning
 import numpy as np
@@ -9,7 +8,6 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 import pointcloud_manifold as pcm
-from pointcloud_manifold.learning._callback import _log
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 SIGMA, WEIGHT = 0.3, 0.5
@@ -133,12 +131,16 @@ def test_it_logs_distortion_and_condition_number(dim):
 
 def test_it_logs_on_the_modules_device():
     """The condition number is found on the CPU, where NCCL could not reduce it."""
-    logged = {}
-    module = types.SimpleNamespace(
-        device=torch.device("meta"), log=lambda name, value, **_: logged.update({name: value})
-    )
-    _log(module, types.SimpleNamespace(condition_number=torch.ones(())), "condition_number")
-    assert logged["isometry/condition_number"].device == module.device
+    devices = {}
+
+    class Elsewhere(Autoencoder):
+        device = torch.device("meta")
+
+        def log(self, name, value, **options):
+            devices[name] = value.device
+
+    fit(Elsewhere(), pcm.learning.IsometricCallback(SIGMA))
+    assert devices["isometry/condition_number"] == Elsewhere.device
 
 
 def test_a_resumed_run_goes_on_in_the_same_random_stream(tmp_path):

@@ -1,9 +1,6 @@
 import copy
 import functools
 import itertools
-import operator
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +9,6 @@ from torch.autograd import forward_ad
 
 from benchmarks.textbook import Textbook, dense_chamfer
 from pointcloud_manifold import distances, nn
-from pointcloud_manifold.nn.networks import batch_norm as normalization
 
 DGCNN = functools.partial(nn.DGCNNEncoder, 6, k=5, edge_widths=(12, 40), head_widths=(20, 7))
 ENCODERS = {
@@ -172,32 +168,6 @@ def test_weights_in_half_precision(name):
     clouds = autoencoder(name).bfloat16()(draw(4, 30, 3).bfloat16())
     assert clouds.dtype == torch.bfloat16
     assert clouds.isfinite().all()
-
-
-def test_synchronized_normalization_measures_the_joined_batch(monkeypatch):
-    """Two threads stand for two ranks, with batches of unequal sizes."""
-    barrier, sent = threading.Barrier(2, timeout=60), {}
-
-    class TwoRanks:
-        shared = True
-
-        def __init__(self, batch, seed, synchronize):
-            self.size = self.sum(len(batch))
-
-        def sum(self, value):
-            sent[threading.get_ident()] = value
-            barrier.wait()
-            total = sum(sent.values())
-            barrier.wait()
-            return total
-
-    monkeypatch.setattr(normalization, "Ranks", TwoRanks)
-    encoder, clouds = seeded(ENCODERS["dgcnn, normalized"]), draw(3, 20, 3)
-    ranks = [torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(encoder)) for _ in "ab"]
-    with ThreadPoolExecutor(2) as pool:
-        codes = list(pool.map(operator.call, ranks, clouds.split(2)))
-    torch.testing.assert_close(torch.cat(codes), encoder(clouds))
-    torch.testing.assert_close(ranks[1].state_dict(), encoder.state_dict())
 
 
 @pytest.mark.parametrize("name", ["dgcnn", "foldingnet"])

@@ -15,7 +15,7 @@ import warnings
 import torch
 from torch import distributed, nn
 
-from pointcloud_manifold.nn import IsometricRegularizer
+from pointcloud_manifold.nn import DGCNNEncoder, IsometricRegularizer
 
 CASES = list(itertools.product(["full", "probe", "relaxed"], [True, False]))
 SHARES = [slice(0, 5), slice(5, 8)]
@@ -70,13 +70,26 @@ def conditional_gradients(rank=None):
     return gradient
 
 
-def all_gradients(rank=None):
-    return [*(gradients(*case, rank) for case in CASES), conditional_gradients(rank)]
+def normalized_codes(rank=None):
+    """Our encoders' synchronized batch normalization joins the batches in the same way."""
+    seeded = {"generator": torch.Generator().manual_seed(0), "dtype": torch.float64}
+    encoder = DGCNNEncoder(6, k=5, edge_widths=(12, 40), head_widths=(), batch_norm=True, **seeded)
+    clouds = torch.randn(8, 20, 3, **seeded)
+    if rank is None:
+        return encoder(clouds).detach(), encoder.state_dict()
+    encoder, shares = nn.SyncBatchNorm.convert_sync_batchnorm(encoder), [None, None]
+    distributed.all_gather_object(shares, encoder(clouds[SHARES[rank]]).detach())
+    return torch.cat(shares), encoder.state_dict()
+
+
+def all_results(rank=None):
+    plain = [gradients(*case, rank) for case in CASES]
+    return [*plain, conditional_gradients(rank), normalized_codes(rank)]
 
 
 def test_two_ranks_give_the_gradients_of_one_process(tmp_path):
     subprocess.run([sys.executable, __file__, tmp_path], check=True, timeout=240)
-    expected = all_gradients()
+    expected = all_results()
     for rank in range(2):
         found = torch.load(tmp_path / f"{rank}.pt", weights_only=True)
         torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
@@ -85,7 +98,7 @@ def test_two_ranks_give_the_gradients_of_one_process(tmp_path):
 def run(rank, folder):
     options = {"rank": rank, "world_size": 2, "timeout": datetime.timedelta(seconds=120)}
     distributed.init_process_group("gloo", f"file://{folder}/store", **options)
-    torch.save(all_gradients(rank), f"{folder}/{rank}.pt")
+    torch.save(all_results(rank), f"{folder}/{rank}.pt")
     distributed.destroy_process_group()
 
 
