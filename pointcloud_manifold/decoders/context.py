@@ -6,11 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
+_PLAIN = (int, float, str)
+
 
 def map_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
-    """Return `value` with `convert` applied to all that its tuples, lists and dicts hold."""
-    if isinstance(value, tuple | list):
-        make = value._make if hasattr(value, "_make") else type(value)  # That of a named tuple.
+    """Return `value` with `convert` applied to each leaf of its nested tuples, lists and dicts.
+
+    A sequence of plain numbers or strings, such as a shape or a list of labels, is one leaf.
+    """
+    if isinstance(value, tuple | list) and not all(isinstance(x, _PLAIN) for x in value):
+        make = getattr(value, "_make", type(value))  # A named tuple has `_make`.
         return make([map_leaves(convert, x) for x in value])
     if isinstance(value, Mapping):
         return {name: map_leaves(convert, x) for name, x in value.items()}
@@ -28,8 +33,8 @@ def check_context(context: Any, n_codes: int) -> None:
         if not valid:
             raise ValueError(
                 f"context must be a tensor with one row for each of the {n_codes} codes, or a "
-                f"tuple, list or dict of such tensors, got {found}: expand what all rows share, "
-                "and pad sets of unequal sizes"
+                f"tuple, list or dict of such tensors, got {found}: convert labels to a tensor, "
+                "expand what all rows share, and pad sets of unequal sizes"
             )
 
     map_leaves(check, context)
@@ -38,7 +43,7 @@ def check_context(context: Any, n_codes: int) -> None:
 def select_rows(context: Any, rows: Tensor, codes: Tensor) -> Any:
     """Return a copy of these `rows` of the context, with floats in the dtype of the `codes`.
 
-    The decoder runs without autocast, under which the context may have been made.
+    The context may have been computed under autocast, but the decoder will run without it.
     """
 
     def select(part: Any) -> Any:

@@ -24,10 +24,11 @@ from pointcloud_manifold.decoders.forward_mode import QuickForwardMode
 from pointcloud_manifold.decoders.precision import FullPrecision, products_are_rounded
 from pointcloud_manifold.ops.runtime import dispatch
 
-#: From this many directions at each code, sharing passes among them is worth its overhead.
+#: From this many directions at each code, `push_many` is faster than decoding once for each.
 MANY_DIRECTIONS = 8
 #: Serializes the use of forward mode, of which torch has one level for the whole process.
 _FORWARD_MODE_LOCK = threading.RLock()
+#: The message of the error by which torch tells us that a decoder uses activation checkpoints.
 _HOOKED = "the decoder hooks its saved tensors"
 
 
@@ -50,18 +51,21 @@ class Decoder:
     trainable: bool = False
     #: What batch normalization uses in place of its running statistics.
     statistics: Statistics | None = None
-    #: The second argument of a conditional decoder, and its row for each code of the next calls.
+    #: The second argument of a conditional decoder.
     context: Any = None
+    #: For each code of a call, its row in the context. The caller sets this before the call.
     context_rows: Any = None
     #: Decides the decoder's random draws.
     key: Tensor | int = 0
-    #: The shape of each draw for one code. It is measured when the first draw is met.
+    #: The shape of each draw for one code, measured at the first draw. If the list is empty, rows
+    #: get different values.
     row_shapes: list[draws.Shape] | None = None
 
     #: For a plain function, its parameters, or a tensor of the dtype and device that it takes.
     tensors: tuple[Tensor, ...] = ()
     #: Whether it may call modules that `call_copy` cannot reach, as a plain function does.
     calls_other_modules: bool = True
+    #: Whether it draws random numbers or applies dropout, even in evaluation mode.
     has_draws: bool = True
     has_convolutions: bool = True
     uses_checkpoints: bool = False
@@ -116,16 +120,21 @@ class Decoder:
         self.uses_checkpoints = True
         return self._decode(codes, higher_derivatives)
 
+    def differ(self, clouds: Tensor, others: Tensor, rtol: float) -> Tensor:
+        """Whether two decoded batches differ by more than rounding and `rtol` of their extent."""
+        clouds, others = clouds.detach().nan_to_num(), others.detach().nan_to_num()
+        extent = (clouds - clouds.mean((0, 1))).abs().amax()
+        rounding = 30 * max(self.eps, torch.finfo(clouds.dtype).eps) * clouds.abs().amax()
+        return (clouds - others).abs().amax() > rtol * extent + rounding
+
     def is_random(self, codes: Tensor) -> bool:
         """Whether the decoder makes draws that are not held. This waits for the device."""
-        with torch.no_grad():
-            first, second = self(codes).nan_to_num(), self(codes).nan_to_num()
-        return self.row_shapes == [] or bool((first - second).norm() > 1e-4 * first.norm())
+        return bool(self.differ(self(codes), self(codes), rtol=1e-4)) or self.row_shapes == []
 
     def _decode(self, codes: Tensor, higher_derivatives: bool) -> Tensor:
         rows, fixed = self.convert(codes), not self.trainable
-        # A mode slows every operation and turns off our networks' kernels, so each is used only
-        # where it is needed.
+        # A torch function mode slows every operation and turns off our networks' fused kernels, so
+        # each is entered only if it is needed.
         exact = fixed and (self.has_convolutions or products_are_rounded())
         evaluating = higher_derivatives or self.calls_other_modules or self.has_draws
         sampler = functools.partial(self._draw, codes)
@@ -206,7 +215,7 @@ class Decoder:
         if len(codes) > 1:
             with _differentiating():
                 return jacobian.by_shared_passes(self._smooth, codes, vectors)
-        # A lone code is decoded twice in any case, so each copy takes half of the directions.
+        # `__call__` would decode a single code twice anyway, so each copy gets half the directions.
         m = vectors.shape[1]
         halves = nn.functional.pad(vectors, (0, 0, 0, m % 2)).reshape(2, -1, self.dim)
         clouds, images = self.push_many(codes.repeat(2, 1), halves)
@@ -231,7 +240,7 @@ class Decoder:
         self, codes: Tensor, vectors: Tensor, wanted: bool
     ) -> tuple[Tensor, Tensor]:
         """Use forward mode if the decoder's layers allow it, and else two backward passes."""
-        # A function may call compiled code, which has only one derivative.
+        # A function may call compiled code, which has no second derivative.
         with _FORWARD_MODE_LOCK, torch.compiler.set_stance("force_eager"):
             with contextlib.suppress(NotImplementedError), QuickForwardMode():
                 return jacobian.by_forward_mode(self._smooth, codes, vectors)
@@ -242,7 +251,7 @@ class Decoder:
                 raise
             except RuntimeError as error:
                 raise ValueError(
-                    f"decoder must be twice differentiable: {error} (nor may it ignore its codes)"
+                    f"decoder must be twice differentiable, and must not ignore its codes: {error}"
                 ) from error
 
 

@@ -4,8 +4,9 @@ A decoder has a geometry only if it gives the same cloud for the same code. So t
 functions are replaced by ones whose values follow from a key and from the draw's position in the
 decoder. They touch no generator, and give the same values in any dtype and on any device.
 
-All rows of a batch must also get the same values. The shapes of a draw in batches of two and of
-three codes show which part of it belongs to one row. That part is drawn, and repeated.
+All rows of a batch must also get the same values, but a draw does not say which of its axes is the
+batch. So the decoder is tried on two codes and on three. Shapes of (2, 64) and (3, 64), say, have
+the greatest common divisor (1, 64), which is the part of one row. That part is drawn, and repeated.
 """
 
 import math
@@ -23,7 +24,10 @@ type Draw = Callable[[Tensor], Tensor]
 
 
 def shapes_of_one_row(for_two: list[Shape], for_three: list[Shape]) -> list[Shape]:
-    """Return the shape of each draw for one code; none, if each code makes draws of its own."""
+    """Return the shape of each draw for one code, from the shapes for two and for three codes.
+
+    The list is empty if the number of draws grows with the batch, as in a loop over its rows.
+    """
     if len(for_two) != len(for_three):
         return []
     return [tuple(map(math.gcd, *shapes)) for shapes in zip(for_two, for_three, strict=True)]
@@ -92,5 +96,6 @@ HELD: dict[Any, Callable[..., Tensor]] = {
 ADVICE = (
     "Only draws by torch's rand, randn, randint, randperm, uniform_ and normal_, made for the "
     "whole batch at once and with no generator=, can be held fixed: use those in place of NumPy's "
-    "or any others, or draw once and keep the points in a buffer"
+    "or any others, or draw once and keep the points in a buffer. If it is random only in "
+    "training mode, call its .eval()"
 )

@@ -26,7 +26,7 @@ type Statistics = Callable[[int, Tensor, Tensor, Tensor, bool], tuple[Tensor, Te
 #: Gives the values of a random draw. It gets the draw's position in the decoder, and its tensor.
 type Sampler = Callable[[int, Tensor], Tensor]
 
-#: The compiler of older versions cannot trace the copy. There `EvaluationMode` has to do alone.
+#: Older versions of ``torch.compile`` cannot trace the copy, so they rely on `EvaluationMode`.
 _COPY_IS_TRACEABLE = torch.__version__ >= "2.16"
 
 
@@ -39,12 +39,7 @@ def call_copy(function: Callable[..., Any], inputs: tuple, frozen: bool) -> Any:
     """
     if not _COPY_IS_TRACEABLE and torch.compiler.is_compiling():
         return function(*inputs)
-    copy = _evaluation_copy(function, {})
-    if not (frozen and isinstance(copy, nn.Module)):
-        return copy(*inputs)
-    # functional_call swaps the parameters of the module that it is given, so it gets the copy.
-    weights = {name: x.detach() for name, x in copy.named_parameters(remove_duplicate=False)}
-    return torch.func.functional_call(copy, weights, inputs, tie_weights=False)
+    return _evaluation_copy(function, {}, frozen)(*inputs)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -53,21 +48,23 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return unwrapped(next(module.children())) if is_wrapper else module
 
 
-def _evaluation_copy(value: Any, copies: dict[nn.Module, nn.Module]) -> Any:
+def _evaluation_copy(value: Any, copies: dict[nn.Module, nn.Module], frozen: bool) -> Any:
     """Return `value` with a copy in place of each module; `copies` holds those made so far."""
     if type(value) in (dict, OrderedDict):  # A module keeps its layers, tensors and hooks in these.
-        return {key: _evaluation_copy(x, copies) for key, x in value.items()} if value else {}
+        if not value:  # Most are empty, and this is called at every step of a solver.
+            return {}
+        return {key: _evaluation_copy(x, copies, frozen) for key, x in value.items()}
     if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
-        return value.__func__.__get__(_evaluation_copy(value.__self__, copies))
+        return value.__func__.__get__(_evaluation_copy(value.__self__, copies, frozen))
     if not isinstance(value, nn.Module):
-        return value
-    # Each call of DDP's wrapper starts a round of messages, and a compiled graph has only one
+        return _detach_parameter(value) if frozen else value
+    # Calling DDP's wrapper would synchronize the ranks, and a compiled graph has no second
     # derivative.
     value = unwrapped(value)
     if value not in copies:
         # copy.copy would refuse parametrized modules. This state leaves out `Module.compile`.
         copies[value] = copy = object.__new__(type(value))
-        state = _evaluation_copy(nn.Module.__getstate__(value), copies)
+        state = _evaluation_copy(nn.Module.__getstate__(value), copies, frozen)
         copy.__dict__.update(state, training=False)
     return copies[value]
 
@@ -82,8 +79,8 @@ class EvaluationMode(TorchFunctionMode):
 
     def __init__(self, statistics: Statistics | None, sampler: Sampler) -> None:
         super().__init__()
-        self._statistics, self._position = statistics, 0
-        self._sampler, self.n_draws = sampler, 0
+        self._statistics, self._sampler = statistics, sampler
+        self._n_norms = self.n_draws = 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -120,8 +117,8 @@ class EvaluationMode(TorchFunctionMode):
             )
         moments = running_mean, running_var
         if self._statistics is not None:
-            moments = self._statistics(self._position, input, *moments, training)
-        self._position += 1
+            moments = self._statistics(self._n_norms, input, *moments, training)
+        self._n_norms += 1
         return normalize_channels(input, *moments, weight, bias, eps=eps)
 
 
@@ -129,12 +126,8 @@ def _no_dropout(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return input
 
 
-def _rrelu(input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, *_: Any, **__: Any) -> Tensor:
-    return functional.leaky_relu(input, (lower + upper) / 2)
-
-
 def _add_unless_counting(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Add in place, except to an integer scalar: batch normalization counts its batches in one."""
+    """Add in place, but not to an integer scalar, such as batch normalization's batch counter."""
     is_counter = tensor.ndim == 0 and tensor.dtype == torch.int64
     return tensor if is_counter else tensor.add_(*args, **kwargs)
 
@@ -148,8 +141,8 @@ def _attention(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    # The fused kernels have no second derivative. They take no more than four axes, so adding
-    # some selects the plain formula, and needs no switch of the whole process.
+    # The fused kernels have no second derivative. They accept at most four axes, so two more
+    # select the plain formula. Torch's own switch for that would affect every thread.
     inputs = query[None, None], key[None, None], value[None, None]
     return functional.scaled_dot_product_attention(*inputs, attn_mask, 0.0, *args, **kwargs)[0, 0]
 
@@ -174,7 +167,6 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.dropout3d: _no_dropout,
     functional.alpha_dropout: _no_dropout,
     functional.feature_alpha_dropout: _no_dropout,
-    functional.rrelu: _rrelu,
     functional.scaled_dot_product_attention: _attention,
     functional.multi_head_attention_forward: _multi_head_attention,
     Tensor.add_: _add_unless_counting,
@@ -183,7 +175,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 
 
 class KeepActivations(TorchFunctionMode):
-    """Save activations despite a checkpoint, which would recompute them outside of our modes."""
+    """Turn activation checkpoints off, since they would recompute layers outside of our modes."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

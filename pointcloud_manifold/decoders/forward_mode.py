@@ -58,8 +58,8 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     linear, (values, slopes) = torch.nn.functional.linear, tuple[Any, ...](unpack_dual(rows))
     if not rows.is_cpu or weight.ndim != 2 or weight.numel() < 2 * values.numel():
         return make_dual(linear(values, weight, bias), linear(slopes, weight))
-    # On the CPU, a large layer's time goes into reading its weights and writing their gradient, so
-    # do that once. Other devices gain more from the fewer operations above.
+    # On the CPU, a large layer spends its time reading its weights and writing their gradient, so
+    # values and tangents share one product. Other devices are faster with fewer operations.
     both = linear(torch.stack([values, slopes]).flatten(0, -2), weight)
     values, slopes = (x.view(*rows.shape[:-1], -1) for x in both.chunk(2))
     # The copies let the next layer work in place.

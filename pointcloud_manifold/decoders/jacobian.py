@@ -25,7 +25,10 @@ def by_two_backward_passes(
 def by_shared_passes(
     function: Function, codes: Tensor, directions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Do the same for `directions` ``(B, m, dim)``, without a graph; only one pass is repeated."""
+    """Do the same for `directions` ``(B, m, dim)``, without a graph.
+
+    The forward pass and the first backward pass are shared by all m directions.
+    """
     values, pulled, cotangent = _pull_back(function, codes)
     push = torch.vmap(lambda rows: torch.autograd.grad(pulled, cotangent, rows)[0], 1, 1)
     return values.detach(), push(directions)
@@ -42,8 +45,9 @@ def by_transforms(function: Function, codes: Tensor, directions: Tensor) -> tupl
 class _RefuseUntraceable(TorchFunctionMode):
     """Stop the compiler at the parts of a decoder that it would silently differentiate wrongly.
 
-    It takes the second derivative of an ``autograd.Function`` to be zero; such a function shows
-    itself by running with gradients off. Inside a checkpoint it ignores our other modes.
+    It takes the second derivative of an ``autograd.Function`` to be zero. We recognize such a
+    function by its operations running with gradients off. Inside a checkpoint, the compiler
+    ignores our other modes.
     """
 
     def __torch_function__(
@@ -60,7 +64,7 @@ class _RefuseUntraceable(TorchFunctionMode):
 def by_forward_mode(function: Function, codes: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
     """Carry the directions along with the codes, in one pass.
 
-    Torch has one level of forward mode for the whole process, so callers must take turns.
+    Torch has one level of forward mode for the whole process, so callers must hold a lock.
     """
     _load_forward_mode()
     with forward_ad.dual_level():
@@ -72,7 +76,8 @@ def by_forward_mode(function: Function, codes: Tensor, directions: Tensor) -> tu
 
 def _pull_back(function: Function, codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the values, ``J' u`` with its graph, and the placeholder u."""
-    # A node of their own, on which no batch statistics depend.
+    # Differentiate by a copy, so that the derivative does not pass through batch statistics that
+    # were computed from the same codes.
     codes = codes.clone().requires_grad_()
     values = function(codes)
     cotangent = torch.zeros_like(values, requires_grad=True)
@@ -86,7 +91,8 @@ def _pull_back(function: Function, codes: Tensor) -> tuple[Tensor, Tensor, Tenso
 def _watch_custom_functions(values: Tensor, codes: Tensor) -> list[Any]:
     """Add hooks that raise if a custom backward pass between `values` and `codes` leaves no graph.
 
-    Beside a skip connection, autograd would silently leave its share out of the product.
+    If a skip connection bypasses such a layer, autograd raises no error, and the layer's term is
+    missing from the Jacobian-vector product.
     """
     seen: set[Any] = {None, codes.grad_fn}
     nodes: list[Any] = [values.grad_fn]
@@ -110,7 +116,7 @@ def _check_graph(name: str, results: tuple[Tensor | None, ...], _: object) -> No
 
 @functools.cache
 def _load_forward_mode() -> None:
-    """Let torch load its formulas, and keep from users its warning about its own use of JIT."""
+    """Load torch's forward-mode formulas, hiding the warnings about its own use of TorchScript."""
     with warnings.catch_warnings(), forward_ad.dual_level():
         warnings.filterwarnings("ignore", ".*torch.jit.script")
         forward_ad.make_dual(torch.zeros(1), torch.zeros(1))

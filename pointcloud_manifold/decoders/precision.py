@@ -39,13 +39,13 @@ def _convolutions_are_rounded(input: Tensor) -> bool:
     backends: Any = torch.backends
     if not input.is_cpu:
         return backends.cudnn.conv.fp32_precision == "tf32"
-    # Here a trial makes nobody wait, and it holds whichever library does the work.
+    # On the CPU, try one: that needs no synchronization, and is right for any backend.
     values = input.new_full((2, 1, 16), 1 + 2**-20)
     return not functional.conv1d(values, input.new_ones((1, 1, 1))).equal(values)
 
 
 class FullPrecision(TorchFunctionMode):
-    """Take in float64 those float32 products and convolutions that torch would round."""
+    """Compute in float64 the float32 products and convolutions that torch would round."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -54,8 +54,8 @@ class FullPrecision(TorchFunctionMode):
         if name in CONVOLUTIONS and args and _convolutions_are_rounded(args[0]):
             if name != "conv1d" or kwargs or not _is_pointwise(*args):
                 return _in_float64(func, args, kwargs)
-            # Most decoders use this kind. As a product it avoids float64, which many GPUs lack
-            # the units for.
+            # Most decoders use only pointwise convolutions. Written as matrix products they are not
+            # rounded by default, and so avoid float64, which is slow on many GPUs.
             func, name = _pointwise_convolution, "linear"
         if name in _PRODUCTS and products_are_rounded():
             return _in_float64(func, args, kwargs)

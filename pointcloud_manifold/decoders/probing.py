@@ -20,8 +20,6 @@ from pointcloud_manifold.decoders.random_numbers import make_key
 from pointcloud_manifold.ops.runtime import dispatch
 
 _N_CODES = 12
-#: These make a mask of a draw, as hand-written dropout does.
-_THRESHOLDS = frozenset({"ge", "gt", "le", "lt", "__ge__", "__gt__", "__le__", "__lt__"})
 _ONE_CONDITION = (
     "A conditional decoder needs one condition for any number of codes, as in "
     "lambda z: decoder(z, c.expand(len(z), -1)); only the regularizer takes context="
@@ -61,23 +59,17 @@ class _Recorder(TorchFunctionMode):
         self.names: set[str] = set()
         self.parameters: dict[Tensor, None] = {}
         self.device = torch.device("cpu")
-        self._last_draw: Tensor | None = None
+        self.has_dropout = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _THRESHOLDS and args[0] is self._last_draw:
-            name = "bernoulli"
-        elif "dropout" in name:
-            name = "dropout" if kwargs.get("training") and kwargs.get("p") else ""
         self.names.add(name)
+        self.has_dropout |= "dropout" in name and bool(kwargs.get("training"))
         if func is not Tensor.detach:  # That is how `call_copy` freezes a module's own parameters.
             map_leaves(self._note, (args, kwargs))
-        result = func(*args, **kwargs)
-        if func in draws.HELD:
-            self._last_draw = result
-        return result
+        return func(*args, **kwargs)
 
     def _note(self, value: Any) -> Any:
         if isinstance(value, nn.Parameter) and value.is_floating_point():
@@ -90,8 +82,9 @@ class _Recorder(TorchFunctionMode):
 def _record_a_call(decoder: Decoder, codes: Tensor) -> None:
     """Find the dtype and the device that the decoder takes, and what it is made of.
 
-    A plain function shows its tensors only by using them. It gets float64 codes on the CPU first.
-    If that fails, it gets them like the parameters, or on the device, that the failed call showed.
+    A plain function's tensors can be found only by watching a call. The first attempt passes
+    float64 codes on the CPU. If it fails, the next ones use the dtype and device of the parameters
+    that it met, or else the device of the other tensors, in float64 and then in float32.
     """
     recorder = _Recorder()
     for dtype in (torch.float64, torch.float64, torch.float32):
@@ -99,23 +92,14 @@ def _record_a_call(decoder: Decoder, codes: Tensor) -> None:
         decoder.tensors = tuple(recorder.parameters) or (example,)
         rows = decoder.convert(codes)
         mode = EvaluationMode(None, functools.partial(draws.held_values, decoder.key, []))
-        # `_check_is_a_function` reports a failure that lasts.
+        # If all attempts fail, `_check_is_a_function` reports the error.
         with contextlib.suppress(RuntimeError, IndexError, TypeError, ValueError), mode, recorder:
             call_copy(decoder.function, (rows,), frozen=True)
             break
     decoder.tensors = tuple(recorder.parameters) or (example,)
-    is_module = isinstance(decoder.function, nn.Module)
-    decoder.calls_other_modules = bool(recorder.parameters) or not is_module
+    decoder.calls_other_modules = bool(recorder.parameters) or decoder.module is None
     decoder.has_convolutions = not recorder.names.isdisjoint(CONVOLUTIONS)
-    decoder.has_draws = mode.n_draws > 0
-    # A mask that was held fixed would give the geometry of another network.
-    drops = "dropout" in recorder.names and not decoder.calls_other_modules
-    if drops or recorder.names & {"bernoulli", "bernoulli_"}:
-        raise ValueError(
-            "decoder must give the same cloud for the same code, but it applies dropout as in "
-            "training mode: make that depend on self.training, and pass the module itself or "
-            "call its .eval()"
-        )
+    decoder.has_draws = mode.n_draws > 0 or recorder.has_dropout
 
 
 def _check_is_a_function(decoder: Decoder, codes: Tensor) -> None:
@@ -125,14 +109,12 @@ def _check_is_a_function(decoder: Decoder, codes: Tensor) -> None:
     except (RuntimeError, IndexError, TypeError) as error:
         raise ValueError(
             f"decoder failed on {decoder.convert(codes).type()} codes of shape "
-            f"{tuple(codes.shape)}; is its latent dimension {decoder.dim}? {_ONE_CONDITION}. "
-            f"It said: {error}"
+            f"{tuple(codes.shape)}: {error}; is its latent dimension {decoder.dim}? "
+            f"{_ONE_CONDITION}"
         ) from error
     if not clouds.requires_grad:
         raise ValueError("decoder must be differentiable, but its output has no gradient")
-    clouds, again = clouds.detach().nan_to_num()[3:], again.detach().nan_to_num()
-    size = (clouds - clouds.mean((0, 1))).abs().max()
-    if (clouds - again).abs().max() > 2e-3 * size + 30 * decoder.eps * clouds.abs().max():
+    if decoder.differ(clouds[3:], again, rtol=2e-3):
         raise ValueError(
             f"decoder must give the same cloud for the same code, but it is random. {draws.ADVICE}"
             if decoder.is_random(codes)
@@ -142,7 +124,7 @@ def _check_is_a_function(decoder: Decoder, codes: Tensor) -> None:
 
 
 def _choose_derivative(decoder: Decoder, codes: Tensor) -> None:
-    """Take products by two backward passes, as most layers allow, or else in forward mode."""
+    """Choose two backward passes for Jacobian-vector products, or forward mode if those fail."""
     for decoder.forward_mode in (False, True):
         try:
             decoder.push_forward(codes, codes[:, None])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._validation import (
+    RandomState,
     as_cloud,
     as_shaped,
     check_choice,
@@ -47,6 +48,9 @@ class LatentSpace(OpenSpace):
         The space of the decoded clouds.
     equip : bool
         Whether to equip the space with its default metric.
+    random_state : int, numpy.random.Generator or numpy.random.RandomState, default=0
+        If the decoder draws random points, as AtlasNet does, the space holds them fixed for all
+        codes and calls. This decides that draw.
 
     Examples
     --------
@@ -68,12 +72,14 @@ class LatentSpace(OpenSpace):
         dim: int,
         space: PointCloudStatisticalManifold,
         equip: bool = True,
+        *,
+        random_state: RandomState = 0,
     ) -> None:
         if not isinstance(space, PointCloudStatisticalManifold):
             raise ValueError(f"space must be a PointCloudStatisticalManifold, got {space!r}")
         self.cloud_space = space
         self._decoder = probed_decoder(
-            decoder, check_count(dim, "dim"), (space.n_points, space.ambient_dim)
+            decoder, check_count(dim, "dim"), (space.n_points, space.ambient_dim), random_state
         )
         super().__init__((int(dim),), equip)
 

@@ -137,9 +137,10 @@ def test_a_function_is_called_on_the_device_of_its_tensors(dtype):
     assert seen[-1] == (weights.device, dtype)
 
 
-def test_a_module_is_decoded_without_a_mode_that_would_turn_its_kernels_off(decoder):
-    latent, seen = pcm.LatentSpace(decoder, 2, SPACE), []
-    decoder.register_forward_pre_hook(lambda _, x: seen.append(has_torch_function(x)))
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: f.forward], ids=["module", "method"])
+def test_a_module_is_decoded_without_a_mode_that_would_turn_its_kernels_off(decoder, wrap):
+    latent, seen = pcm.LatentSpace(wrap(decoder), 2, SPACE), []
+    decoder[0].register_forward_pre_hook(lambda _, x: seen.append(has_torch_function(x)))
     latent.decode(A)
     assert seen == [False]
 

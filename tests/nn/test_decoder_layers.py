@@ -107,7 +107,6 @@ RANDOM = {
     "dropout": nn.Dropout,
     "channel dropout": nn.Dropout1d,
     "alpha dropout": nn.AlphaDropout,
-    "random relu": nn.RReLU,
     "transformer": OTHERS["transformer"],
 }
 
@@ -136,7 +135,7 @@ class OutsideTorch(torch.autograd.Function):
 
 def test_a_skip_connection_does_not_hide_a_layer_with_one_derivative():
     decoder, codes = decoder_around(lambda: Apply(lambda x: x + OutsideTorch.apply(x)))
-    with pytest.raises(ValueError, match=r"twice differentiable: \w+Backward has no"):
+    with pytest.raises(ValueError, match=r"twice differentiable.*: \w+Backward has no"):
         pcm.nn.IsometricRegularizer(metric="euclidean")(decoder, codes)
     with pytest.raises(ValueError, match="must have a second backward pass"):
         pcm.LatentSpace(decoder, 3, SPACE)

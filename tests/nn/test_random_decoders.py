@@ -35,6 +35,7 @@ HELD = {
     "flat": lambda z: torch.rand(len(z) * N, 2, requires_grad=True).view(-1, N, 2).mT,
     "batch last": lambda z: torch.rand((N, 2, len(z))).permute(2, 1, 0),
     "distribution": lambda z: torch.distributions.Normal(0.0, 1.0).sample((len(z), 2, N)),
+    "mirrored": lambda z: torch.where(torch.rand(len(z), 2, N) > 0.5, 1, -1) * TEMPLATE[:, -N:],
     "randint": lambda z: TEMPLATE[:, torch.randint(50, (len(z), N))].transpose(0, 1),
     "randperm": lambda z: TEMPLATE[:, torch.randperm(50)[:N]].expand(len(z), -1, -1),
 }
@@ -109,6 +110,13 @@ def test_geodesics_are_those_of_one_draw_in_every_thread(activation):
     assert decoder.training
 
 
+def test_random_state_decides_the_draw():
+    spaces = (pcm.LatentSpace(AtlasNet(), 2, SPACE, random_state=seed) for seed in (1, 1, 2))
+    first, same, other = (x.decode(A) for x in spaces)
+    np.testing.assert_array_equal(first, same)
+    assert abs(first - other).max() > 0.01
+
+
 def test_the_draw_outlasts_pickling_and_a_change_of_dtype():
     decoder = AtlasNet("normal_")
     latent = pcm.LatentSpace(decoder, 2, SPACE)
@@ -154,16 +162,22 @@ def test_draws_that_cannot_be_held_are_named(draw):
     assert pcm.nn.IsometricRegularizer(0.3, form="probe")(lambda z: decoder(z), CODES, 0) > 0
 
 
-@pytest.mark.parametrize(
-    "drop",
-    [
-        lambda x: nn.functional.dropout(x, 0.5),
-        lambda x: x * (torch.rand_like(x) > 0.5),
-        lambda x: x * torch.empty_like(x).bernoulli_(0.5),
-    ],
-)
-def test_dropout_that_stays_on_is_named_and_not_held(drop):
+def test_dropout_that_ignores_the_modules_mode_is_off_too():
+    decoder, plain = AtlasNet(), AtlasNet()
+    decoder.grids = plain.grids = [TEMPLATE[:, :N], TEMPLATE[:, -N:]]
+    decoder.register_forward_hook(lambda module, inputs, clouds: nn.functional.dropout(clouds))
+    found, expected = (pcm.LatentSpace(x, 2, SPACE).decode(A) for x in (decoder, plain))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_a_mask_that_is_drawn_in_training_is_sent_to_eval():
     decoder = AtlasNet()
-    decoder.register_forward_hook(lambda module, inputs, clouds: drop(clouds))
-    with pytest.raises(ValueError, match="applies dropout as in training mode"):
-        pcm.LatentSpace(decoder, 2, SPACE)
+
+    def decode(z):
+        clouds = decoder(z)
+        return clouds * torch.empty_like(clouds).bernoulli_() if decoder.training else clouds
+
+    with pytest.raises(ValueError, match=r"is random.*\.eval\(\)"):
+        pcm.LatentSpace(decode, 2, SPACE)
+    decoder.eval()
+    assert pcm.LatentSpace(decode, 2, SPACE).metric.dist(A, B) > 0

@@ -110,6 +110,13 @@ def test_a_closure_over_the_rows_conditions_is_sent_to_context(form, n_codes, ro
         regularizer(lambda z: decoder(z, rows(conditions, len(z))), draw(n_codes, 5), 0)
 
 
+def test_a_closure_is_also_found_in_clouds_far_from_the_origin():
+    decoder, conditions = Conditional().eval(), draw(16, 4)
+    regularizer = IsometricRegularizer(metric="euclidean")
+    with pytest.raises(ValueError, match=r"in any row.*context="):
+        regularizer(lambda z: decoder(z, conditions[: len(z)]) + 1e6, draw(16, 5), 0)
+
+
 @pytest.mark.parametrize("rows", [lambda c, n: c, lambda c, n: c[:n]])
 def test_a_latent_space_asks_for_one_condition(rows):
     decoder, space = Conditional(), pcm.PointCloudStatisticalManifold(10, 3, 0.3)
@@ -120,7 +127,10 @@ def test_a_latent_space_asks_for_one_condition(rows):
 @pytest.mark.parametrize(
     ("context", "message"),
     [
-        (None, "context=.*missing 1 required"),
+        (None, "missing 1 required.*\n.*through context="),
+        (draw(4, 3), r"cannot be multiplied.*\nIts call was decoder\(z, context\)"),
+        ([0, 2, 1, 0], "got list: convert labels to a tensor"),
+        ({"prompts": ("chair", "table", "lamp", "sofa")}, "got tuple"),
         (draw(5, 4), r"each of the 4 codes.*shape \(5, 4\)"),
         ({"labels": np.arange(4)}, "got ndarray"),
     ],

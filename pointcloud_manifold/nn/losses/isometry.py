@@ -31,7 +31,7 @@ from pointcloud_manifold.nn.losses.batch_statistics import BatchStatistics
 from pointcloud_manifold.nn.losses.samples import Samples, push_checked
 from pointcloud_manifold.nn.ranks import Ranks
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.inputs import as_input, is_readable
+from pointcloud_manifold.ops.runtime.inputs import as_input, as_input_cloud, is_readable
 
 #: Up to this many latent dimensions, all of G costs little more than a probe and has no noise.
 _MAX_DIM_OF_FULL = 4
@@ -299,8 +299,9 @@ class IsometricRegularizer(nn.Module):
         starts, ends = ranks.join(codes).index_select(0, order).unflatten(0, (-1, 2)).unbind(1)
         offsets = (0.5 + self.mixup) * uniform[:, :1]
         if conditional:
-            # Each z stays nearer to a code of this rank, so that no context travels between ranks.
-            # The batch is cut into one stretch for each z, and that code is a random one of it.
+            # Each z lies nearer to its start, whose context it takes. The starts are codes of this
+            # rank, so no context is sent between ranks. They are a stratified sample: the rank's
+            # batch is cut into one equal part for each z, and the shuffle picks a row in that part.
             own = (own * len(codes) + order[::2] * len(codes) // ranks.size) // len(own)
             starts, offsets = codes.index_select(0, own), -offsets.abs()
         return count, Samples(starts.lerp(ends, 0.5 + offsets), own, len(codes)), probes
@@ -342,6 +343,8 @@ class IsometricRegularizer(nn.Module):
         it. They are scaled to about one bandwidth, and the unit ``(1,)`` has the widest float.
         """
         clouds, images = push_checked(decoder, samples, vectors, needs_one_cloud)
+        clouds = as_input_cloud(clouds, "the decoder's output")
+        images = as_input(images, "the decoder's derivative")
         length = self.bandwidth if self.metric == "fisher" and self.bandwidth else 1.0
         unit = (images.detach().abs().amax() / length).clamp_min(2.0**-63)
         return clouds, images / unit, unit.to(dispatch.widest_float(unit.device))[None]

@@ -1,9 +1,9 @@
 """Decode the regularizer's samples, and refuse a decoder that pairs them with the wrong conditions.
 
-The samples are not the batch's codes. A decoder that has kept a condition for each row of the
-batch, as a closure does, would pair them by position. It is therefore never given as many samples
-as the batch has rows, which makes most such decoders fail on any device. One sample is also
-decoded again in the last row, where the others give another cloud.
+The samples are not the batch's codes. A closure such as ``lambda z: decoder(z, labels)`` would pair
+them with the batch's labels by position, and give a wrong loss without any error. Two checks catch
+that. The decoder never gets as many rows as the batch has, so most closures fail on a shape. And
+one sample is repeated in the last row, so a closure that slices its labels gives two clouds for it.
 """
 
 import math
@@ -14,15 +14,15 @@ from torch import Tensor
 
 from pointcloud_manifold.decoders import draws
 from pointcloud_manifold.decoders.decoder import Decoder
-from pointcloud_manifold.ops.runtime.inputs import as_input, as_input_cloud, is_readable
+from pointcloud_manifold.ops.runtime.inputs import is_readable
 
 #: Without a graph, the decoder's activations are held for only this many directions at a time.
 _DIRECTIONS_AT_ONCE = 64
-#: Two clouds of one code may differ by this share, which half precision explains.
+#: Two clouds of one code may differ by this share of their extent, to allow for TF32.
 _ROUNDING = 0.02
 _USE_CONTEXT = (
-    "The regularizer decodes a batch of its own, so a conditional decoder must get its conditions "
-    "as tensors in context=, not by a closure: regularizer(decoder, z, context=c) calls "
+    "A conditional decoder must get its conditions through context= and not by a closure, since "
+    "the regularizer decodes a batch of its own: regularizer(decoder, z, context=c) calls "
     "decoder(z, c)"
 )
 
@@ -42,11 +42,12 @@ def push_checked(
 ) -> tuple[Tensor, Tensor]:
     """Return the clouds ``(B, n, D)`` and the images ``(B, 1, n, D)`` of one vector at each sample.
 
-    Draws that cannot be held are allowed unless `needs_one_cloud`, as for the columns of one G.
+    `needs_one_cloud` says that several rows hold the same code and must decode to the same cloud,
+    as for the columns of one G. Otherwise a decoder may make random draws that cannot be held.
     """
     codes, rows, batch_size = samples
     count = len(codes)
-    # A module is no closure, and is spared the row where nothing else calls for it.
+    # A module is not a closure, so it usually needs no extra row.
     if not (needs_one_cloud or decoder.module is None or count == batch_size):
         return _push(decoder, codes, rows, vectors)
     n_copies = 2 if count + 1 == batch_size else 1
@@ -56,8 +57,7 @@ def push_checked(
         torch.cat([x] + [x[source, None]] * n_copies) for x in (codes, rows, vectors)
     )
     clouds, images = _push(decoder, codes, rows, vectors)
-    first, last = clouds[source].detach(), clouds[-1].detach()
-    differ = (first - last).abs().amax() > _ROUNDING * first.abs().amax()
+    differ = decoder.differ(clouds[source, None], clouds[-1:], _ROUNDING)
     if is_readable(differ):
         if differ:
             _refuse(decoder, codes[:2], rows[:2], needs_one_cloud)
@@ -76,17 +76,16 @@ def _push(decoder: Decoder, codes: Tensor, rows: Tensor, vectors: Tensor) -> tup
         except (torch.OutOfMemoryError, NotImplementedError):
             raise
         except (RuntimeError, IndexError, TypeError) as error:
+            hint = _USE_CONTEXT if decoder.context is None else "Its call was decoder(z, context)"
             raise ValueError(
-                f"decoder failed on codes of shape {tuple(codes[part].shape)}. {_USE_CONTEXT}. "
-                f"It said: {error}"
+                f"decoder failed on codes of shape {tuple(codes[part].shape)}: {error}\n{hint}"
             ) from error
     clouds, images = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-    clouds = as_input_cloud(clouds, "the decoder's output")
-    return clouds, as_input(images, "the decoder's derivative")
+    return clouds, images
 
 
 def _refuse(decoder: Decoder, codes: Tensor, rows: Tensor, needs_one_cloud: bool) -> None:
-    """Say why a decoder gave two clouds for one code, unless that does no harm."""
+    """Raise for a decoder that gave two clouds for one code, unless it may be random and is."""
     decoder.context_rows = rows
     if not decoder.is_random(codes):
         raise ValueError(
