@@ -35,6 +35,8 @@ _EARLIER_IDENTITY = {"n_points": None, "warm_start": None}
 type Curves = dict[str, list[float]]
 #: One run's plain values ("step", the gradient "scaler", the states of "callbacks"), and tensors.
 type Snapshot = tuple[dict[str, Any], dict[str, Tensor]]
+#: The header and the tensors of a checkpoint that is yet to be written.
+type Draft = tuple[dict[str, Any], dict[str, Tensor]]
 
 
 class Checkpoint:
@@ -131,19 +133,18 @@ class Checkpoint:
         tensors, self._tensors = self._tensors, {}
         return (self._state, tensors) if tensors and self.n_steps_to_resume else None
 
-    def write(self, snapshot: Snapshot, init: int, final_losses: list[float], model: Any) -> None:
-        """Replace the file by one with a `snapshot` of the run number `init`, and with `model`."""
+    def draft(self, snapshot: Snapshot, init: int, final_losses: list[float], model: Any) -> Draft:
+        """Copy what the file will hold: a `snapshot` of the run number `init`, and `model`."""
         state = self._state | snapshot[0] | {"init": init, "final_losses": final_losses}
+        contents, weights = model._contents()
+        contents["kind"] = model._FILE_KIND
+        header = {"identity": self._identity, "state": state, "model": contents}
+        return header, snapshot[1] | cpu_copies({f"model/{name}": x for name, x in weights.items()})
 
-        def write() -> None:
-            contents, weights = model._contents()
-            contents["kind"] = model._FILE_KIND
-            header = {"identity": self._identity, "state": state, "model": contents}
-            tensors = snapshot[1] | {f"model/{name}": x for name, x in weights.items()}
-            write_file(self.path, _FILE_KIND, header, tensors)
-
-        self._on_rank_zero(write)
-        self.step = state["step"]
+    def write(self, draft: Draft) -> None:
+        """Replace the file by a `draft`."""
+        self._on_rank_zero(lambda: write_file(self.path, _FILE_KIND, *draft))
+        self.step = draft[0]["state"]["step"]
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
         """Keep other runs out of the folder. The system frees the lock of a killed process."""

@@ -18,6 +18,7 @@ from torch import Tensor, distributed
 from pointcloud_manifold.learning.sources import Request
 from pointcloud_manifold.learning.training._checkpoint import (
     Curves,
+    Draft,
     Snapshot,
     restore_state,
     take_snapshot,
@@ -63,20 +64,13 @@ class Loop:
     def restore(self, snapshot: Snapshot) -> None:
         """Go on from a `snapshot`."""
         state, tensors = snapshot
-        self.n_done, self.curves = (
-            state["step"],
-            restore_state(tensors, self._objective, self._adam),
-        )
+        self.n_done = state["step"]
+        self.curves = restore_state(tensors, self._objective, self._adam)
         self._fabric.strategy.precision.load_state_dict(state["scaler"])
         self._monitor.load_state_dict(state.get("callbacks", {}))
 
-    def snapshot(self) -> Snapshot | None:
-        """Check that the weights are finite, and copy the state if the run has a checkpoint."""
-        for name, weight in self._objective.named_parameters():
-            if weight.requires_grad and not weight.isfinite().all():
-                raise FloatingPointError(f"the weights {name!r} turned NaN or infinite")
-        if not self._config.checkpoint_dir:
-            return None
+    def snapshot(self) -> Snapshot:
+        """Return a copy of the state."""
         state = {
             "step": self.n_done,
             "scaler": self._fabric.strategy.precision.state_dict(),
@@ -84,8 +78,8 @@ class Loop:
         }
         return state, take_snapshot(self._objective, self._adam, self.curves)
 
-    def train(self, save: Callable[[Snapshot], None], bar: Any) -> Snapshot | None:
-        """Take the remaining steps, and `save` snapshots on the way. Returns the last one."""
+    def train(self, draft: Callable[[], Draft], bar: Any) -> None:
+        """Take the remaining steps, and write a `draft` of the checkpoint whenever one is due."""
         monitor = self._monitor
         monitor.global_step = self.n_done
         self._objective.synchronize(self._fabric.world_size > 1)
@@ -94,7 +88,7 @@ class Loop:
             monitor.call("on_fit_start")
             monitor.call("on_train_start")
             if self.n_done < self._run.n_steps:
-                self._check_final_model(self._take_steps(save, bar))
+                self._check_final_model(self._take_steps(draft, bar))
             monitor.call("on_train_end")
             monitor.call("on_fit_end")
             monitor.call("teardown", "fit")
@@ -102,7 +96,6 @@ class Loop:
             monitor.call("on_exception", error)
             raise
         self._objective.synchronize(False)
-        return self.snapshot()
 
     def final_loss(self) -> float:
         """Return the mean error on the sample of the training clouds, which all runs share."""
@@ -110,7 +103,7 @@ class Loop:
         batches = ((rows, sample[rows]) for rows in self._evaluation_rows(len(sample)))
         return self._mean_error("final loss", batches, len(sample))
 
-    def _take_steps(self, save: Callable[[Snapshot], None], bar: Any) -> Batch:
+    def _take_steps(self, draft: Callable[[], Draft], bar: Any) -> Batch:
         """Train until the last step, or until a callback says stop. Returns the last batch."""
         run, monitor, first = self._run, self._monitor, self.n_done
         validate_every = self._config.validate_every or run.steps_per_epoch
@@ -118,8 +111,10 @@ class Loop:
         model = self._fabric.strategy.setup_module(self._objective)
         for index, batch in enumerate(run.training.batches(self._requests()), first):
             monitor.current_epoch, position = divmod(index, run.steps_per_epoch)
-            is_due = index > first and index % self._config.checkpoint_every == 0
-            snapshot = self.snapshot() if is_due and self._config.checkpoint_dir else None
+            pending = None
+            if run.checkpoint.path and index > first and index % self._config.checkpoint_every == 0:
+                self._check_weights()
+                pending = draft()
             if position == 0 or index == first:
                 monitor.call("on_train_epoch_start")
             monitor.call("on_train_batch_start", batch.clouds, position)
@@ -129,8 +124,8 @@ class Loop:
             with self._seeded_modules(index):
                 with self._fabric.autocast():
                     loss = model(clouds, step)
-                if snapshot:  # Only now are its weights known to give a finite loss.
-                    save(snapshot)
+                if pending:  # Only now are its weights known to give a finite loss.
+                    run.checkpoint.write(pending)
                 self._adam.param_groups[0]["lr"] = rate
                 self._fabric.backward(loss)
                 self._fabric.strategy.optimizer_step(self._adam)
@@ -165,11 +160,16 @@ class Loop:
         for name, value in values.items():
             self.curves.setdefault(name, []).append(value)
 
+    def _check_weights(self) -> None:
+        for name, weight in self._objective.named_parameters():
+            if weight.requires_grad and not weight.isfinite().all():
+                raise FloatingPointError(f"the weights {name!r} turned NaN or infinite")
+
     @torch.no_grad()
     def _check_final_model(self, batch: Batch) -> None:
         """Raise if the last step diverged, which no later step would show."""
         self._broadcast_buffers()
-        self.snapshot()
+        self._check_weights()
         step = Step(self.n_done, self._run.n_steps, batch, self._run.seed, self._fabric)
         clouds = self._run.standardize(batch.clouds).to(self._fabric.device)
         with self._seeded_modules(step.index):

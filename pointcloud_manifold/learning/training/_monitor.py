@@ -13,7 +13,7 @@ from torch import nn
 from pointcloud_manifold.learning._parameters import from_json, to_json
 
 if TYPE_CHECKING:
-    from lightning.fabric import Fabric
+    from pointcloud_manifold.learning.training.run import Run
 
 _HOOKS = {
     f"on_{period}_{edge}"
@@ -102,23 +102,14 @@ class Monitor:
     check_val_every_n_epoch = 1
     val_check_interval: float | None
 
-    def __init__(
-        self,
-        loggers: list[Any],
-        callbacks: list[Any],
-        fabric: "Fabric",
-        model: Any,
-        networks: nn.Module,
-        init_index: int,
-        max_steps: int,
-        validates: bool,
-    ) -> None:
-        self.loggers, self.logger = loggers, next(iter(loggers), None)
+    def __init__(self, run: "Run", model: Any, networks: nn.Module, init_index: int) -> None:
+        fabric, callbacks = run.fabric, run.config.callbacks
+        self.loggers, self.logger = run.config.loggers, next(iter(run.config.loggers), None)
         self.callbacks = [copy.copy(x) if _lightning_classes(x) & _COPIED else x for x in callbacks]
         self.strategy, self.world_size = fabric.strategy, fabric.world_size
         self.global_rank, self.is_global_zero = fabric.global_rank, fabric.is_global_zero
-        self.init_index, self.max_steps = init_index, max_steps
-        self.val_check_interval = None if validates else 1.0
+        self.init_index, self.max_steps = init_index, run.n_steps
+        self.val_check_interval = 1.0 if run.held is None else None
         self.global_step, self.current_epoch, self.should_stop = 0, 0, False
         self.callback_metrics: dict[str, torch.Tensor] = {}
         self._model, self._networks, self._saved_at = model, networks, time.monotonic()

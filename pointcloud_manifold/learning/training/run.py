@@ -22,7 +22,7 @@ from pointcloud_manifold.learning.sources import CloudSource
 from pointcloud_manifold.learning.training._checkpoint import (
     Checkpoint,
     Curves,
-    Snapshot,
+    Draft,
     differences,
     identify,
 )
@@ -117,7 +117,7 @@ class Run:
         held: CheckedClouds | None,
     ) -> None:
         self.config, self.settings, self.fabric = config, config.settings, fabric
-        self._estimator, self._checkpoint, self._first_seed = estimator, checkpoint, seed
+        self._estimator, self.checkpoint, self._first_seed = estimator, checkpoint, seed
         self.training, self.held, self.is_warm = data, held, estimator._is_warm
         if n_held := _n_held(config, len(data)):
             order = np.random.default_rng([seed, 0, 0]).permutation(len(data))
@@ -154,7 +154,7 @@ class Run:
 
         It is on the CPU and in evaluation mode, and the same on all ranks.
         """
-        checkpoint, is_first_rank = self._checkpoint, self.fabric.is_global_zero
+        checkpoint, is_first_rank = self.checkpoint, self.fabric.is_global_zero
         model, objective = self._begin(0, start)
         checkpoint.check_initial_weights(objective)
         self._losses = checkpoint.final_losses
@@ -192,27 +192,23 @@ class Run:
 
     def _train_one(self, index: int, model: Any, objective: Objective, bar: tqdm) -> None:
         """Train `model`, and keep it if it is the best so far."""
-        config, checkpoint = self.config, self._checkpoint
+        config, checkpoint = self.config, self.checkpoint
         fitted = [x for name, x in vars(model).items() if name[-1] == "_"]
         networks = nn.ModuleList([objective, *(x for x in fitted if isinstance(x, nn.Module))])
         networks.to(self.fabric.device)
-        progress = index, self.n_steps, self.held is not None
-        monitor = Monitor(
-            config.loggers, config.callbacks, self.fabric, model, objective, *progress
-        )
-        loop = Loop(self, objective, monitor)
+        loop = Loop(self, objective, Monitor(self, model, objective, index))
         if snapshot := checkpoint.take_unfinished_run():
             loop.restore(snapshot)
 
-        def save(snapshot: Snapshot) -> None:
+        def draft() -> Draft:
             if self._best is None:
                 objective.eval()
                 self._finish(model, loop.curves)
                 objective.train()
-            checkpoint.write(snapshot, index, self._losses, self._best or model)
+            return checkpoint.draft(loop.snapshot(), index, self._losses, self._best or model)
 
         try:
-            snapshot = loop.train(save, bar)
+            loop.train(draft, bar)
             loss = loop.final_loss() if self._n_init > 1 else 0.0
         except FloatingPointError as error:
             advice = f"try a learning_rate below {config.learning_rate:g}"
@@ -230,8 +226,8 @@ class Run:
         self._losses.append(loss)
         if self._n_init > 1:
             self._best.init_losses_ = np.array(self._losses)
-        if snapshot:
-            save(snapshot)
+        if checkpoint.path:
+            checkpoint.write(draft())
 
     def _finish(self, model: Any, curves: Curves) -> Any:
         model._set_curves({name: np.array(values) for name, values in curves.items()})
