@@ -43,6 +43,11 @@ def progress_bars(enabled: bool) -> Iterator[None]:
         _is_shown.reset(token)
 
 
+def bars_are_shown() -> bool:
+    """Tell whether `progress_bars` allows bars here, for a call that draws its own."""
+    return _is_shown.get()
+
+
 @contextlib.contextmanager
 def progress(description: str, total: float) -> Iterator["Bar"]:
     """Yield a bar for `total` units of work.
@@ -50,7 +55,7 @@ def progress(description: str, total: float) -> Iterator["Bar"]:
     Only the outermost of nested bars is drawn. The inner ones keep its clock running, and within
     `Bar.each` they also move it. No generator may yield from inside this block.
     """
-    if torch.compiler.is_compiling() or not _is_shown.get():
+    if torch.compiler.is_compiling() or not bars_are_shown():
         yield Bar(description, total, None, None)
         return
     bar = Bar(description, total, _innermost.get(), monotonic())

@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pointcloud_manifold._limits import MAX_MATCHED_POINTS, check_size
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import as_tensor
 from pointcloud_manifold.distances._common import as_pairs, check_power, power_sum
 from pointcloud_manifold.ops.runtime.operators import torch_op
@@ -87,11 +88,12 @@ def _optimal_plans(a: Tensor, b: Tensor, power: float) -> tuple[Tensor, ...]:
     (n, m), device = (a.shape[1], b.shape[1]), a.device
     a, b = as_tensor(a.cpu(), "a"), as_tensor(b.cpu(), "b")
     plans = _empty_plans(a, b, power)
-    for index, (x, y) in enumerate(zip(a.numpy(), b.numpy(), strict=True)):
-        if n == m:
-            plan = np.arange(n), assign(x, y, power), np.full(n, 1 / n)
-        else:
-            plan = transport(x, y, power)
-        for padded, values in zip(plans, plan, strict=True):
-            padded.numpy()[index, : len(values)] = values
+    with progress("Matching points", len(a)) as bar:
+        for index, (x, y) in enumerate(bar.each(zip(a.numpy(), b.numpy(), strict=True))):
+            if n == m:
+                plan = np.arange(n), assign(x, y, power), np.full(n, 1 / n)
+            else:
+                plan = transport(x, y, power)
+            for padded, values in zip(plans, plan, strict=True):
+                padded.numpy()[index, : len(values)] = values
     return tuple(x.to(device) for x in plans)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._limits import check_size
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import as_real, check_choice
 from pointcloud_manifold.distances._chamfer import chamfer
 from pointcloud_manifold.distances._earth_movers import earth_movers
@@ -36,7 +37,7 @@ _METRICS: dict[str, Callable[..., Tensor]] = {
 
 
 class _Group(NamedTuple):
-    """The clouds of a list that have one size."""
+    """Clouds of one size, and their places in a list."""
 
     indices: Tensor
     clouds: Tensor
@@ -150,19 +151,25 @@ def _measure(
         inputs = [*clouds, *(others or []), as_real(function.keywords["bandwidth"], "bandwidth")]
         if is_plain(*inputs) and not dispatch.needs_gradient(*inputs):
             fill_by_products(distances, missing, clouds, others, **function.keywords)
-    if others is None:
-        missing = missing | missing.T
+    with progress("Comparing clouds", int(missing.count_nonzero())) as bar:
+        batches = _batches(missing | missing.T if others is None else missing, clouds, others)
+        for a, b in bar.each(batches, lambda batch: len(batch[0].indices)):
+            distances[a.indices, b.indices] = function(a.clouds, b.clouds)
+    return distances
+
+
+def _batches(
+    missing: Tensor, clouds: list[Tensor], others: list[Tensor] | None
+) -> Iterator[tuple[_Group, _Group]]:
+    """Yield the `missing` pairs in batches, as their first clouds and their second ones."""
     for a, b in _pairs_of_groups(clouds, others):
-        # The pairs are listed for some rows at a time, and then measured in batches.
-        batch_size = chunk_size(8 * (a.clouds[0].numel() + b.clouds[0].numel()), distances.device)
-        for rows in chunks(len(a.indices), len(b.indices)):
+        size = chunk_size(8 * (a.clouds[0].numel() + b.clouds[0].numel()), a.clouds.device)
+        for rows in chunks(len(a.indices), len(b.indices)):  # List some rows' pairs at a time.
             wanted = missing[a.indices[rows, None], b.indices]
             pairs = (wanted.triu(rows.start + 1) if a is b else wanted).nonzero()
-            for start in range(0, len(pairs), batch_size):
-                i, j = pairs[start : start + batch_size].T
-                values = function(a.clouds[rows][i], b.clouds[j])
-                distances[a.indices[rows][i], b.indices[j]] = values
-    return distances
+            for start in range(0, len(pairs), size):
+                i, j = pairs[start : start + size].T
+                yield _Group(*(x[rows][i] for x in a)), _Group(*(x[j] for x in b))
 
 
 def _sliced(clouds: list[Tensor], others: list[Tensor] | None, **options: Any) -> Tensor:
@@ -172,10 +179,11 @@ def _sliced(clouds: list[Tensor], others: list[Tensor] | None, **options: Any) -
         clouds[0], options["n_projections"], options["directions"], options["random_state"]
     )
     distances = clouds[0].new_zeros((len(clouds), len(others or clouds)))
-    for a, b in _pairs_of_groups(clouds, others):
-        second = None if a is b else b.clouds
-        block = pairwise_sliced_wasserstein(a.clouds, second, directions=directions)
-        distances[a.indices[:, None], b.indices] = block.triu() if a is b else block
+    with progress("Comparing clouds", distances.numel() / (2 if others is None else 1)) as bar:
+        for a, b in bar.each(_pairs_of_groups(clouds, others), _count_pairs):
+            second = None if a is b else b.clouds
+            block = pairwise_sliced_wasserstein(a.clouds, second, directions=directions)
+            distances[a.indices[:, None], b.indices] = block.triu() if a is b else block
     return distances
 
 
@@ -186,6 +194,11 @@ def _pairs_of_groups(
     if others is None:
         return itertools.combinations_with_replacement(_groups(clouds), 2)
     return itertools.product(_groups(clouds), _groups(others))
+
+
+def _count_pairs(groups: tuple[_Group, _Group]) -> float:
+    a, b = groups
+    return len(a.indices) * len(b.indices) / (2 if a is b else 1)
 
 
 def _groups(clouds: list[Tensor]) -> list[_Group]:

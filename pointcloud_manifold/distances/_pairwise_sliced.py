@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pointcloud_manifold._limits import check_size
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import RandomState
 from pointcloud_manifold.distances._common import root
 from pointcloud_manifold.distances.directions import directions_for
@@ -85,14 +86,16 @@ def _all_pairs(a: Tensor, b: Tensor, directions: Tensor, alone: bool) -> Tensor:
         sorts = len(a) * len(of_b) + (0 if alone else len(b) * len(of_a))
         check_kept(sorts * size * len(directions))
     distances = a.new_empty((len(a), len(b)))
-    for rows, columns in itertools.product(of_a, of_b):
-        if alone and rows == columns:
-            upper = _tile(a[rows], None, directions).triu(1)
-            distances[rows, rows] = upper + upper.T
-        elif not alone or rows.start < columns.start:
-            distances[rows, columns] = tile = _tile(a[rows], b[columns], directions)
-            if alone:
-                distances[columns, rows] = tile.T
+    tiles = [(x, y) for x, y in itertools.product(of_a, of_b) if not alone or x.start <= y.start]
+    with progress("Comparing clouds", len(tiles)) as bar:
+        for rows, columns in bar.each(tiles):
+            if alone and rows == columns:
+                upper = _tile(a[rows], None, directions).triu(1)
+                distances[rows, rows] = upper + upper.T
+            else:
+                distances[rows, columns] = tile = _tile(a[rows], b[columns], directions)
+                if alone:
+                    distances[columns, rows] = tile.T
     return distances
 
 
@@ -131,8 +134,8 @@ def _by_products(a: Tensor, b: Tensor | None, directions: Tensor) -> tuple[Tenso
     step = fewest * chunk_size(2 * fewest * quantiles.size * max(map(len, sets)))
     products = unit.new_zeros((len(a), len(sets[-1])))
     norms = [unit.new_zeros(len(x)) for x in sets]
-    with dispatch.no_autocast():
-        for some in directions.to(dtype).split(step):
+    with dispatch.no_autocast(), progress("Comparing clouds", len(directions)) as bar:
+        for some in bar.each(directions.to(dtype).split(step), len):
             features = [quantiles.of(x, some).flatten(1) for x in sets]
             features = [x - features[0][0].detach() for x in features]
             products.addmm_(features[0], features[-1].T)

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pointcloud_manifold._limits import check_size
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import RandomState, flatten_batches
 from pointcloud_manifold.distances._common import as_pairs, root
 from pointcloud_manifold.distances.directions import directions_for
@@ -165,7 +166,9 @@ def paired(a: Tensor, b: Tensor, directions: Tensor) -> Tensor:
     width = min(n_sorts, max(64, n_sorts // max(1, len(a))))
     width = max(1, width // _DIRECTIONS_STEP) * _DIRECTIONS_STEP
     step = max(1, n_sorts // width)
-    for x, y in zip((a / unit).split(step), (b / unit).split(step), strict=True):
-        gaps = (quantiles.of(x, some) - quantiles.of(y, some) for some in directions.split(width))
-        sums.append(torch.stack([(gap * gap).sum((1, 2)) for gap in gaps]).sum(0))
+    pieces = list(zip((a / unit).split(step), (b / unit).split(step), strict=True))
+    with progress("Comparing clouds", len(pieces)) as bar:
+        for x, y in bar.each(pieces):
+            gaps = (quantiles.of(x, u) - quantiles.of(y, u) for u in directions.split(width))
+            sums.append(torch.stack([(gap * gap).sum((1, 2)) for gap in gaps]).sum(0))
     return root(torch.cat(sums) / (quantiles.total * len(directions))) * unit.flatten()

@@ -115,7 +115,7 @@ class FisherForm:
         """Return ``v -> H v`` for one field ``(B, n, D)`` at a time.
 
         For a `fixed` form, it is prepared so that about `n_products` calls take the least time.
-        Only a single product is sure to be differentiable in its field.
+        If it is prepared for more than one, it may have no derivative.
         """
         rule, frame = _choose_rule(tuple(self._settings)), self.frame
         sparse = None

@@ -1,5 +1,7 @@
 """geomstats' methods for the connection, the curvature, the cometric and the volume."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,10 +9,10 @@ from torch import Tensor
 
 from pointcloud_manifold._limits import check_size
 from pointcloud_manifold._validation import as_shaped, as_tensor
-from pointcloud_manifold.fisher.cloud_metric import CloudMetric
 from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import Array, Batch, widen, with_autograd
 from pointcloud_manifold.geometry._metric import TensorMetric
+from pointcloud_manifold.ops.runtime.chunks import map_chunks
 from pointcloud_manifold.solvers import curvature as levi_civita
 from pointcloud_manifold.solvers.inverse import Inverse, accurate_inverse
 from pointcloud_manifold.solvers.linear import factors_fit
@@ -21,6 +23,8 @@ from pointcloud_manifold.solvers.protocol import InnerProduct
 _PLANAR_RTOL, _SOLID_RTOL = 1e-6, 1e-4
 #: The most entries, over a whole batch, of a tensor with three or four indices.
 _MAX_TENSOR_ENTRIES = 2**24
+#: The work at one point needs as much memory as about this many Jacobians of its cloud.
+_JACOBIANS = 16
 
 
 def precision_of(core: InnerProduct, points: Tensor) -> torch.dtype:
@@ -43,18 +47,21 @@ class CurvatureMixin(TensorMetric):
     @with_autograd
     def cometric_matrix(self, base_point: Array = None) -> Array:
         """Return the inverse ``(..., dim, dim)`` of the metric's matrix."""
-        batch, inverse, _ = self._invert(base_point, dense=True)
-        return batch.restore(inverse.matrix())
+        batch, matrices = self._with_inverse(Inverse.matrix, base_point, dense=True)
+        return batch.restore(matrices)
 
     @with_autograd
     def inner_coproduct(
         self, cotangent_vec_a: Array, cotangent_vec_b: Array, base_point: Array = None
     ) -> Array:
         r"""Return the inner product :math:`a^\top G^{-1} b` ``(...)`` of two covectors."""
-        batch, inverse, (a, b) = self._invert(
-            base_point, cotangent_vec_a=cotangent_vec_a, cotangent_vec_b=cotangent_vec_b
+        batch, products = self._with_inverse(
+            lambda inverse, a, b: (a * inverse(b)).sum(1),
+            base_point,
+            cotangent_vec_a=cotangent_vec_a,
+            cotangent_vec_b=cotangent_vec_b,
         )
-        return batch.restore((a * inverse(b)).sum(1))
+        return batch.restore(products)
 
     def hamiltonian(self, state: Array) -> Array:
         r"""Return the energy :math:`p^\top G(q)^{-1} p / 2` ``(...)`` of the pair ``(q, p)``."""
@@ -71,8 +78,8 @@ class CurvatureMixin(TensorMetric):
     @with_autograd
     def log_volume_element(self, base_point: Array = None) -> Array:
         r"""Return :math:`\log \sqrt{\det G}`, of shape ``(...)``."""
-        batch, inverse, _ = self._invert(base_point, dense=True)
-        return batch.restore(inverse.log_volume())
+        batch, logs = self._with_inverse(Inverse.log_volume, base_point, dense=True)
+        return batch.restore(logs)
 
     @with_autograd
     def volume_element(self, base_point: Array = None) -> Array:
@@ -84,9 +91,8 @@ class CurvatureMixin(TensorMetric):
             If it overflows or underflows, as it does for all but small clouds. Then use
             `log_volume_element`.
         """
-        batch, inverse, _ = self._invert(base_point, dense=True)
-        logs, limits = inverse.log_volume(), torch.finfo(batch.dtype)
-        volumes = logs.exp()
+        batch, logs = self._with_inverse(Inverse.log_volume, base_point, dense=True)
+        volumes, limits = logs.exp(), torch.finfo(batch.dtype)
         if (outside := (volumes < limits.tiny) | (volumes > limits.max)).any():
             raise ValueError(
                 f"the volume element at base_point is exp({logs[outside][0].item():.6g}), "
@@ -113,9 +119,8 @@ class CurvatureMixin(TensorMetric):
             = \tfrac12 g^{kl} (\partial_i g_{jl} + \partial_j g_{il} - \partial_l g_{ij})
         """
         self._check_tensor_size(base_point, 3)
-        batch, inverse, _ = self._invert(base_point, dense=True)
-        lowered = levi_civita.lowered_christoffels(inverse.metric, inverse.points)
-        return batch.restore(torch.einsum("bkl,bijl->bkij", inverse.matrix(), lowered))
+        batch, symbols = self._with_inverse(levi_civita.christoffels, base_point, dense=True)
+        return batch.restore(symbols)
 
     @with_autograd
     @torch.no_grad()
@@ -126,8 +131,11 @@ class CurvatureMixin(TensorMetric):
         """
         shape = self._space.shape
         position, velocity = as_shaped(state, "state", (2, *shape)).unbind(-1 - len(shape))
-        batch, inverse, (v,) = self._invert(position, state=velocity)
-        rates = torch.stack([v, -levi_civita.connection(inverse, v, v)], 1)
+        batch, rates = self._with_inverse(
+            lambda inverse, v: torch.stack([v, -levi_civita.connection(inverse, v, v)], 1),
+            position,
+            state=velocity,
+        )
         return batch.restore(rates, (2, *shape))
 
     @with_autograd
@@ -143,14 +151,14 @@ class CurvatureMixin(TensorMetric):
 
         .. math:: R(a, b) c = \nabla_a \nabla_b c - \nabla_b \nabla_a c - \nabla_{[a, b]} c
         """
-        batch, inverse, vectors = self._invert(
+        batch, vectors = self._with_inverse(
+            levi_civita.curvature,
             base_point,
             tangent_vec_a=tangent_vec_a,
             tangent_vec_b=tangent_vec_b,
             tangent_vec_c=tangent_vec_c,
         )
-        lowered = levi_civita.lowered_curvature(inverse, *vectors)
-        return batch.restore(inverse(lowered), self._space.shape)
+        return batch.restore(vectors, self._space.shape)
 
     def directional_curvature(
         self, tangent_vec_a: Array, tangent_vec_b: Array, base_point: Array = None
@@ -181,14 +189,17 @@ class CurvatureMixin(TensorMetric):
         >>> round(float(latent.metric.sectional_curvature([1, 0], [0, 1], [0.3, 0.2])), 2)
         1.0
         """
-        batch, inverse, (a, b) = self._invert(
-            base_point, tangent_vec_a=tangent_vec_a, tangent_vec_b=tangent_vec_b
-        )
         rounding = max(
             torch.finfo(as_tensor(vector, "tangent_vec").dtype).eps
             for vector in (tangent_vec_a, tangent_vec_b)
         )
-        return batch.restore(levi_civita.sectional_curvature(inverse, a, b, rounding))
+        batch, curvatures = self._with_inverse(
+            functools.partial(levi_civita.sectional_curvature, rounding=rounding),
+            base_point,
+            tangent_vec_a=tangent_vec_a,
+            tangent_vec_b=tangent_vec_b,
+        )
+        return batch.restore(curvatures)
 
     def covariant_riemann_tensor(self, base_point: Array = None) -> Array:
         r"""Return :math:`\langle R(e_k, e_l) e_j, e_i \rangle` at ``[..., i, j, k, l]``."""
@@ -211,27 +222,50 @@ class CurvatureMixin(TensorMetric):
     def _contract_riemann(self, base_point: Array, equation: str) -> Array:
         """Return an einsum of the covariant Riemann tensor with copies of the cometric."""
         self._check_tensor_size(base_point, 4)
-        batch, inverse, _ = self._invert(base_point, dense=True)
-        cometrics = [inverse.matrix()] * equation.count(",")
-        covariant = levi_civita.covariant_riemann(inverse)
-        return batch.restore(torch.einsum(equation, covariant, *cometrics))
 
-    def _invert(
-        self, base_point: Array, dense: bool = False, **vectors: Array
-    ) -> tuple[Batch, Inverse, list[Tensor]]:
-        """Return the batch, the inverse of the smooth metric, and the flat `vectors`."""
+        def contract(inverse: Inverse) -> Tensor:
+            cometrics = [inverse.matrix()] * equation.count(",")
+            return torch.einsum(equation, levi_civita.covariant_riemann(inverse), *cometrics)
+
+        batch, tensors = self._with_inverse(contract, base_point, dense=True)
+        return batch.restore(tensors)
+
+    def _with_inverse(
+        self,
+        function: Callable[..., Tensor],
+        base_point: Array,
+        dense: bool = False,
+        **vectors: Array,
+    ) -> tuple[Batch, Tensor]:
+        """Return the batch and ``function(inverse, *vectors)``, for a few points at a time.
+
+        It gets the `Inverse` of the smooth metric at those points, and their flat vectors.
+        """
         batch, tensors = self._flatten(**vectors, base_point=base_point)
         *flat, points = map(widen, tensors)
-        core, space = self._core, self._space
-        if isinstance(core, CloudMetric) and space.kernel == "gaussian" and space.ambient_dim <= 3:
-            dense = dense or factors_fit(points)  # The lattice forms these matrices quickly.
+        core, clouds = self._core, self._cloud_space
         precision = precision_of(core, points)
-        return batch, accurate_inverse(core, points, self._smooth_rtol, precision, dense), flat
+        # The lattice forms these matrices quickly.
+        on_lattice = clouds is self._space and clouds.kernel == "gaussian"
+        dense = dense or (on_lattice and clouds.ambient_dim <= 3 and factors_fit(points[:1]))
+
+        def at(some: Tensor, rows: Tensor, *own: Tensor) -> Tensor:
+            def name(row: int) -> str:
+                return f"base_point {int(rows[row])} of {len(points)}"
+
+            inverse = accurate_inverse(core, some, self._smooth_rtol, precision, dense, name)
+            return function(inverse, *own)
+
+        rows, entries = torch.arange(len(points)), _JACOBIANS * clouds.dim * points.shape[1]
+        return batch, map_chunks(at, points, rows, *flat, entries_each=entries)
+
+    @property
+    def _cloud_space(self) -> Any:
+        return getattr(self._space, "cloud_space", self._space)
 
     @property
     def _smooth_rtol(self) -> float:
-        clouds: Any = getattr(self._space, "cloud_space", self._space)
-        return _PLANAR_RTOL if clouds.ambient_dim < 3 else _SOLID_RTOL
+        return _PLANAR_RTOL if self._cloud_space.ambient_dim < 3 else _SOLID_RTOL
 
     def _check_tensor_size(self, base_point: Array, rank: int) -> None:
         _, (points,) = self._flatten(base_point=base_point)

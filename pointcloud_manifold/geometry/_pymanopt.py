@@ -295,7 +295,7 @@ class PymanoptManifold(Manifold):
             min_ratio = MIN_EIGENVALUE_RATIO[precision_of(core, points)]
             inverse = Inverse(self._damped, points)
             if self.damping <= min_ratio:  # Otherwise the damping keeps M regular.
-                inverse.check_conditioning(min_ratio)
+                inverse.check_conditioning(min_ratio, lambda _: "point")
             gradient = inverse.solver(points, covector, residual=self._rtol)
             last = self._last = inverse, covector, gradient
         return last[0], last[2]

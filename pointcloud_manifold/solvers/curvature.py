@@ -46,9 +46,9 @@ def connection_transposed(inverse: Inverse, a: Tensor, u: Tensor) -> Tensor:
     return (along_a - along_u + slope) / 2
 
 
-def lowered_curvature(inverse: Inverse, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """Return the covectors ``w -> <R(a, b) c, w>``."""
-    return (
+def curvature(inverse: Inverse, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """Return the vectors ``R(a, b) c``."""
+    return inverse(
         second_order(inverse.metric, inverse.points, a, b, c)
         + connection_transposed(inverse, b, connection(inverse, a, c))
         - connection_transposed(inverse, a, connection(inverse, b, c))
@@ -111,6 +111,12 @@ def lowered_christoffels(metric: InnerProduct, points: Tensor) -> Tensor:
     derivative = metric_derivative(metric, points)
     along_first = torch.einsum("bjki->bijk", derivative)
     return (along_first + along_first.transpose(1, 2) - derivative) / 2
+
+
+def christoffels(inverse: Inverse) -> Tensor:
+    """Return the coordinate k of ``Gamma(e_i, e_j)`` at ``[:, k, i, j]``."""
+    lowered = lowered_christoffels(inverse.metric, inverse.points)
+    return torch.einsum("bkl,bijl->bkij", inverse.matrix(), lowered)
 
 
 def covariant_riemann(inverse: Inverse) -> Tensor:

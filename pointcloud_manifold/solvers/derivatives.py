@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import all_finite
 from pointcloud_manifold.solvers.protocol import InnerProduct
 
@@ -19,8 +20,9 @@ def _differentiating(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(function)
     def wrapper(metric: InnerProduct, *tensors: Tensor) -> Tensor:
         size, parts = max(1, metric.batch_size // _GRAPH_COST), []
-        with torch.enable_grad():
-            for rows in zip(*(tensor.split(size) for tensor in tensors), strict=True):
+        pieces = list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
+        with torch.enable_grad(), progress("Differentiating the metric", len(pieces)) as bar:
+            for rows in bar.each(pieces):
                 leaves = (row.detach().requires_grad_() for row in rows)
                 parts.append(function(metric, *leaves).detach())
         result = torch.cat(parts)

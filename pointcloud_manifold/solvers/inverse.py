@@ -1,6 +1,7 @@
 """The undamped inverse of a metric, for curvature, volumes and natural gradients."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,8 +54,8 @@ class Inverse:
         return self._factor.diagonal(0, 1, 2).log().sum(1)  # type: ignore[union-attr]
 
     @torch.no_grad()
-    def check_conditioning(self, min_ratio: float) -> Tensor:
-        """Return the ratios ``(B,)`` of the extreme eigenvalues; raise if one is too small."""
+    def check_conditioning(self, min_ratio: float, name: Callable[[int], str]) -> Tensor:
+        """Return the ratios ``(B,)`` of the extreme eigenvalues, or `name` a singular row."""
         if self._factor is not None and self.points.shape[1] <= _MAX_DIAGONALIZED_DIM:
             factor = self._factor.nan_to_num()
             eigenvalues = torch.linalg.eigvalsh(factor @ factor.mT)
@@ -65,7 +66,7 @@ class Inverse:
         if not (regular := ratios > min_ratio).all():
             row = int((~regular).nonzero()[0])
             raise ValueError(
-                f"the metric is singular at base_point {row} of {len(ratios)}: its smallest "
+                f"the metric is singular at {name(row)}: its smallest "
                 f"eigenvalue is {max(0.0, float(ratios[row])):.1e} of its largest, expected over "
                 f"{min_ratio:.1e}. Causes are points that nearly coincide, a large bandwidth, "
                 "quadrature='points', and a decoder that ignores some direction"
@@ -92,16 +93,21 @@ class Inverse:
 
 
 def accurate_inverse(
-    metric: InnerProduct, points: Tensor, rtol: float, precision: torch.dtype, dense: bool
+    metric: InnerProduct,
+    points: Tensor,
+    rtol: float,
+    precision: torch.dtype,
+    dense: bool,
+    name: Callable[[int], str],
 ) -> Inverse:
-    """Invert a `metric` that is computed in `precision`, or raise if it is singular.
+    """Invert a `metric` that is computed in `precision`, or `name` a row where it is singular.
 
     A quadrature's error is relative to the metric's strong directions, but the weak ones dominate
     the inverse. So the quadrature is tightened, from `rtol` on, until those are accurate too.
     """
     while True:
         inverse = Inverse(metric.fixed(rtol), points, dense)
-        ratios = inverse.check_conditioning(MIN_EIGENVALUE_RATIO[precision])
+        ratios = inverse.check_conditioning(MIN_EIGENVALUE_RATIO[precision], name)
         if rtol <= _TIGHTEST_RTOL:
             return inverse
         errors = inverse.disagreement(metric.fixed(max(rtol / 10, _TIGHTEST_RTOL)))

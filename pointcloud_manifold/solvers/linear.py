@@ -15,13 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
+from pointcloud_manifold.fisher.cloud_metric import CloudMetric
 from pointcloud_manifold.ops.runtime.chunks import map_chunks
 from pointcloud_manifold.solvers.protocol import InnerProduct
 
 #: Up to this dimension, factorizing the matrix is faster than iterating.
 SMALL_DIM = 200
-#: Up to this one it is faster even than iterating with an earlier factor as preconditioner.
-_TINY_DIM = 120
+#: Up to this one, a cloud's is faster even than iterating with an earlier factor as preconditioner.
+_SMALL_CLOUD_DIM = 640
 #: The most entries of the factors that a solver keeps: those of one cloud of 2,048 points in 3-D.
 _MAX_FACTOR_ENTRIES = 6144**2
 #: By default, conjugate gradients stop at this relative residual.
@@ -36,6 +38,11 @@ _ITERATIONS_PER_DECADE = 10
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """Return the dot products ``(B, 1)`` of the rows of two batches ``(B, dim)``."""
     return torch.linalg.vecdot(a, b)[:, None]
+
+
+def norm(metric: InnerProduct, points: Tensor, vectors: Tensor) -> Tensor:
+    """Return the norms ``(B,)`` of one vector ``(B, dim)`` at each point."""
+    return metric.gram(points, vectors[:, None]).flatten().sqrt()
 
 
 def factors_fit(points: Tensor) -> bool:
@@ -183,7 +190,8 @@ class DampedSolver:
         if not factors_fit(points[:1]):
             return _MAX_ITERATIONS
         if self._factor is not None:
-            return _PRECONDITIONED_ITERATIONS if dim >= _TINY_DIM else 0
+            small = _SMALL_CLOUD_DIM if isinstance(self._metric, CloudMetric) else SMALL_DIM
+            return _PRECONDITIONED_ITERATIONS if dim > small else 0
         return 0 if self._repeated or dim <= SMALL_DIM else min(dim // 6, _PLAIN_ITERATIONS)
 
 
@@ -203,15 +211,18 @@ def _conjugate_gradients(
     solutions, residuals, directions = torch.zeros_like(targets), targets, precondition(targets)
     squares = dot(residuals, directions)
     goals = residual**2 * squares.maximum(dot(reference, precondition(reference)))
-    for _ in range(max_iterations):
-        if not (running := squares > goals).any():
-            return solutions
-        directions = directions.where(running, 0.0)
-        images = apply(directions)
-        steps = (squares / dot(directions, images)).where(running, 0.0)
-        solutions = solutions.addcmul(steps, directions)
-        residuals = residuals.addcmul(steps, images, value=-1)
-        preconditioned, previous = precondition(residuals), squares
-        squares = dot(residuals, preconditioned)
-        directions = preconditioned.addcmul(squares / previous, directions)
+    with progress("Inverting the metric", -2 * math.log(residual)) as bar:
+        for _ in range(max_iterations):
+            if (excess := float((squares / goals).nan_to_num(0.0).max())) <= 1:
+                return solutions
+            bar.reach(bar.total - math.log(excess))
+            running = squares > goals
+            directions = directions.where(running, 0.0)
+            images = apply(directions)
+            steps = (squares / dot(directions, images)).where(running, 0.0)
+            solutions = solutions.addcmul(steps, directions)
+            residuals = residuals.addcmul(steps, images, value=-1)
+            preconditioned, previous = precondition(residuals), squares
+            squares = dot(residuals, preconditioned)
+            directions = preconditioned.addcmul(squares / previous, directions)
     return None

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold.solvers.gaussian import DampedGaussian, white_noise
 from pointcloud_manifold.solvers.linear import eigenvalue_bound
 from pointcloud_manifold.solvers.protocol import Metric, solving
@@ -34,28 +35,39 @@ def metric_walk(
     the direction is drawn again. A `ConvergenceError` carries the walks up to the failed step.
     """
     walks = starts[:, None].repeat(1, n_steps + 1, 1)
+    with progress("Walking", n_steps) as bar:
+        for step in bar.each(range(n_steps if len(starts) else 0)):
+            walks[:, step + 1] = _step(metric, gaussian, walks[:, : step + 1], step_size, generator)
+    return walks
+
+
+def _step(
+    metric: Metric,
+    gaussian: DampedGaussian,
+    walks: Tensor,
+    length: float,
+    generator: np.random.Generator,
+) -> Tensor:
+    """Return the next points of `walks`, a step of this `length` away."""
     # This lower bound on the eigenvalues keeps the first trial finite where the metric vanishes.
     floor = gaussian.min_damping * (eigenvalue_bound(metric) or 0.0)
-    for step in range(n_steps if len(starts) else 0):
-        rows = torch.arange(len(starts), device=starts.device)
-        for _ in range(_MAX_DRAWS):
-            points = walks[rows, step]
-            try:
-                vectors = gaussian.draw(metric, points, 1, generator)
-            except ConvergenceError as error:
-                raise ConvergenceError(str(error), walks[:, : step + 1]) from None
-            squares = metric.gram(points, vectors)[:, 0].maximum(floor * vectors.square().sum(2))
-            moves = step_size * vectors[:, 0] / squares.where(squares > 0, 1.0).sqrt()
-            walks[rows, step + 1], found = _rescale_to_length(metric, points, moves, step_size)
-            if len(rows := rows[~found]) == 0:
-                break
-        else:
-            raise ConvergenceError(
-                f"step {step + 1} of walk {int(rows[0])} reached the length {step_size:g} in none "
-                f"of {_MAX_DRAWS} directions: the metric vanishes or is not finite around it",
-                walks[:, : step + 1],
-            )
-    return walks
+    points = walks[:, -1]
+    ends, rows = points.clone(), torch.arange(len(points), device=points.device)
+    for _ in range(_MAX_DRAWS):
+        try:
+            vectors = gaussian.draw(metric, points[rows], 1, generator)
+        except ConvergenceError as error:
+            raise ConvergenceError(str(error), walks) from None
+        squares = metric.gram(points[rows], vectors)[:, 0].maximum(floor * vectors.square().sum(2))
+        moves = length * vectors[:, 0] / squares.where(squares > 0, 1.0).sqrt()
+        ends[rows], found = _rescale_to_length(metric, points[rows], moves, length)
+        if len(rows := rows[~found]) == 0:
+            return ends
+    raise ConvergenceError(
+        f"step {walks.shape[1]} of walk {int(rows[0])} reached the length {length:g} in none of "
+        f"{_MAX_DRAWS} directions: the metric vanishes or is not finite around it",
+        walks,
+    )
 
 
 def euclidean_walk(starts: Tensor, lengths: Tensor, generator: np.random.Generator) -> Tensor:

@@ -38,4 +38,4 @@ def test_a_chaotic_geodesic_is_given_up_early():
     space = pcm.PointCloudStatisticalManifold.from_clouds(cloud, k=1.0)
     with pytest.raises(pcm.ConvergenceError, match="too sensitive to its start") as error:
         space.metric.exp(3 * space.bandwidth * v, cloud)
-    assert error.value.result.shape[1] < 500  # The limit for one integration is 4,096 steps.
+    assert error.value.result.shape[1] < 250  # The limit for one integration is 4,096 steps.

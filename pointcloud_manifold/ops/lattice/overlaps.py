@@ -10,7 +10,7 @@ of columns pass by, and a cloud may be spread several times. All of this runs on
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold.ops.lattice._grid import TILE, Grid, Tiles, label_rows
 from pointcloud_manifold.ops.lattice._transfer import spread
 from pointcloud_manifold.ops.runtime.jit import jit
@@ -30,6 +31,8 @@ _ROW_BYTES, _COLUMN_BYTES = 2**29, 2**26
 _STRIP = 192
 #: This many clouds are spread side by side.
 _CLOUDS_AT_ONCE = 8
+#: For the progress bar: computing one density takes as long as comparing about this many pairs.
+_PAIRS_PER_DENSITY = 1000
 
 
 class _Block(NamedTuple):
@@ -38,6 +41,11 @@ class _Block(NamedTuple):
     owners: Tensor  #: (T,) the cloud of each tile
     places: Tensor  #: (T, D) its position on the lattice
     roots: Tensor  #: (T, TILE ** D) the square roots of its nodes' masses
+
+    def count_pairs(self, other: "_Block") -> float:
+        """Return about how many pairs of clouds `_add_products` compares between both blocks."""
+        counts = (int(x.owners[-1] - x.owners[0]) + 1 for x in (self, other))
+        return math.prod(counts) / (2 if other is self else 1)
 
 
 def bhattacharyya(
@@ -57,13 +65,14 @@ def bhattacharyya(
     columns = clouds if others is None else others
     result = torch.zeros(len(clouds), len(columns), dtype=torch.float64)
     options = grid, negligible, dtype
-    for rows in _blocks(clouds, 0, _ROW_BYTES, result, *options):
-        first = 0
-        if others is None:
-            _add_products(result, rows, rows)
-            first = int(rows.owners[-1]) + 1
-        for block in _blocks(columns, first, _COLUMN_BYTES, result.T, *options):
-            _add_products(result, rows, block)
+    n_pairs = result.numel() / (2 if others is None else 1)
+    with progress("Comparing clouds", n_pairs + _PAIRS_PER_DENSITY * len(clouds)) as bar:
+        indices = bar.each(range(len(clouds)), lambda _: _PAIRS_PER_DENSITY)
+        for rows in _blocks(clouds, indices, _ROW_BYTES, result, *options):
+            own, first = ([rows], int(rows.owners[-1]) + 1) if others is None else ([], 0)
+            rest = _blocks(columns, range(first, len(columns)), _COLUMN_BYTES, result.T, *options)
+            for block in bar.each(itertools.chain(own, rest), rows.count_pairs):
+                _add_products(result, rows, block)
     if others is None:
         result[:, result.diagonal().isnan()] = math.nan
     return result
@@ -71,14 +80,14 @@ def bhattacharyya(
 
 def _blocks(
     clouds: Sequence[Tensor],
-    first: int,
+    indices: Iterable[int],
     n_bytes: int,
     result: Tensor,
     grid: Grid,
     negligible: float,
     dtype: torch.dtype,
 ) -> Iterator[_Block]:
-    """Yield the clouds from `first` on, in blocks. Each block overwrites the one before it.
+    """Yield the clouds with these `indices`, in blocks. Each block overwrites the one before it.
 
     The rows of `result` whose clouds are left out are filled with NaN.
     """
@@ -91,7 +100,7 @@ def _blocks(
         joined = torch.cat(labels)
         return _Block(joined[:, 0], joined[:, 1:], roots[:used])
 
-    for index, tiles in _spread_all(clouds, first, grid, negligible, dtype):
+    for index, tiles in _spread_all(clouds, indices, grid, negligible, dtype):
         if tiles is None:
             result[index] = math.nan
             continue
@@ -107,15 +116,15 @@ def _blocks(
 
 
 def _spread_all(
-    clouds: Sequence[Tensor], first: int, *options: Any
+    clouds: Sequence[Tensor], indices: Iterable[int], *options: Any
 ) -> Iterator[tuple[int, tuple[Tensor, Tensor] | None]]:
-    """Yield the index and the `_masses` of each cloud from `first` on, computed on all threads."""
+    """Yield each of the `indices` with the `_masses` of its cloud, computed on all threads."""
     found = {}
 
     def task(index: int) -> None:
         found[index] = _masses(clouds[index], *options)
 
-    for batch in itertools.batched(range(first, len(clouds)), _CLOUDS_AT_ONCE):
+    for batch in itertools.batched(indices, _CLOUDS_AT_ONCE):
         for_each(task, batch, multiplications=1e5 * sum(len(clouds[i]) for i in batch))
         yield from ((index, found.pop(index)) for index in batch)
 
@@ -156,13 +165,15 @@ def _add_products(result: Tensor, rows: _Block, columns: _Block) -> None:
     out, left_owners, right_owners = (
         x.numpy() for x in (result, rows.owners[orders[0]], columns.owners[orders[1]])
     )
-    for i, j, i_end, j_end in torch.cat([ends - counts, ends], 1)[shared].tolist():
-        right = columns.roots.index_select(0, orders[1][j:j_end])
-        left = right if symmetric else rows.roots.index_select(0, orders[0][i:i_end])
-        for top in range(0, len(left), _STRIP):
-            skip = top if symmetric else 0
-            products = torch.mm(left[top : top + _STRIP], right[skip:].T)
-            _add_at(out, left_owners[i + top :], right_owners[j + skip :], products.numpy())
+    spans = torch.cat([ends - counts, ends], 1)[shared].tolist()
+    with progress("Comparing clouds", len(spans)) as bar:
+        for i, j, i_end, j_end in bar.each(spans):
+            right = columns.roots.index_select(0, orders[1][j:j_end])
+            left = right if symmetric else rows.roots.index_select(0, orders[0][i:i_end])
+            for top in range(0, len(left), _STRIP):
+                skip = top if symmetric else 0
+                products = torch.mm(left[top : top + _STRIP], right[skip:].T)
+                _add_at(out, left_owners[i + top :], right_owners[j + skip :], products.numpy())
 
 
 @jit()

@@ -9,6 +9,7 @@ The curvature of the clouds' own metric acts as a force, half before each rotati
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold.solvers.initial_value.stepping import DAMPING, Shot
 from pointcloud_manifold.solvers.linear import damping_diagonal
 from pointcloud_manifold.solvers.paths import even_times
@@ -88,15 +89,17 @@ def roll(metric: PullbackMetric, start: Tensor, velocity: Tensor, n_steps: int) 
     plane, nodes, heading = Plane(metric, start), [start], velocity[..., None]
     momentum, offset = (plane.matrix + plane.damping) @ heading, torch.zeros_like(heading)
     speed = (heading.mT @ momentum).sqrt()
-    for h in [1 / n_steps] * n_steps + [0.0]:  # The last step takes the plane to the end itself.
-        plane.advance(offset.add(heading, alpha=h))
-        kick = _force(metric, plane) / (4 * h) if h else torch.zeros_like(plane.secant.mT)
-        unit = plane.rotation @ (plane.inverses[0] @ momentum.baddbmm(plane.jacobians[0], kick))
-        unit *= (speed / unit.norm(dim=1, keepdim=True)).nan_to_num(1.0, 1.0)
-        ahead = (plane.carry(offset) - plane.unfolded).add_(unit, alpha=h)
-        offset, heading = plane.inverses[1].mT @ ahead, plane.inverses[1].mT @ unit
-        momentum = (plane.frames[1] @ unit).baddbmm_(plane.jacobians[1], kick)
-        nodes.append(plane.points + offset[..., 0])
+    steps = [1 / n_steps] * n_steps + [0.0]  # The last one takes the plane to the end itself.
+    with progress("Following geodesics", len(steps)) as bar:
+        for h in bar.each(steps):
+            plane.advance(offset.add(heading, alpha=h))
+            kick = _force(metric, plane) / (4 * h) if h else torch.zeros_like(plane.secant.mT)
+            unit = plane.rotation @ (plane.inverses[0] @ momentum.baddbmm(plane.jacobians[0], kick))
+            unit *= (speed / unit.norm(dim=1, keepdim=True)).nan_to_num(1.0, 1.0)
+            ahead = (plane.carry(offset) - plane.unfolded).add_(unit, alpha=h)
+            offset, heading = plane.inverses[1].mT @ ahead, plane.inverses[1].mT @ unit
+            momentum = (plane.frames[1] @ unit).baddbmm_(plane.jacobians[1], kick)
+            nodes.append(plane.points + offset[..., 0])
     path = torch.stack(nodes[:n_steps] + nodes[-1:], 1)
     path.masked_fill_(plane.lost[:, None, None], torch.nan)
     return Shot(path, even_times(path), heading[..., 0], (plane.matrix @ heading)[..., 0])

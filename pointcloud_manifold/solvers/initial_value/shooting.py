@@ -1,19 +1,21 @@
 """The exponential map: follow geodesics with ever shorter steps, until their ends converge."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold.solvers.initial_value.rolling import roll
 from pointcloud_manifold.solvers.initial_value.stepping import (
     DAMPING,
     MAX_STEPS,
     Shot,
+    doublings,
+    expected_steps,
     leapfrog,
 )
-from pointcloud_manifold.solvers.linear import DampedSolver, dot, eigenvalue_bound
+from pointcloud_manifold.solvers.linear import DampedSolver, dot, eigenvalue_bound, norm
 from pointcloud_manifold.solvers.paths import (
     even_times,
     interpolate,
@@ -28,9 +30,9 @@ _FIRST_STEPS = 8
 #: A geodesic that diverges twice in a row is given up, once it has had a number of steps in this
 #: range. High dimensions, whose steps are expensive, get the fewest.
 _PATIENCE = 32, 256
-#: It is also given up if its error, extrapolated to `MAX_STEPS`, stays above the tolerance. That
-#: assumes first order from this many steps on, and an optimistic third order from half as many.
-_ASYMPTOTIC_STEPS = 1024
+#: From this many steps on, it is also given up if its error, extrapolated to `MAX_STEPS`, stays
+#: above the tolerance. Over kinks, that assumes first order from the second number on.
+_TELLING_STEPS, _ASYMPTOTIC_STEPS = 256, 1024
 #: Two step sizes can agree by chance, so the previous error must be within this many tolerances.
 _PREVIOUS_SLACK = 5
 #: The relative size of the finite difference in the backward pass.
@@ -39,51 +41,65 @@ _DIFFERENCE = 1e-2
 
 def _refine(
     metric: Metric, starts: Tensor, velocities: Tensor, rtol: float
-) -> Iterator[tuple[Tensor, Shot]]:
-    """Halve the steps until the ends converge. Yield the finished rows and their geodesics."""
+) -> list[tuple[Tensor, Shot]]:
+    """Halve the steps until the ends converge. Return groups of rows, with their geodesics."""
     integrate: Any = leapfrog if is_smooth(metric) else roll
-    rows, n_steps = torch.arange(len(starts), device=starts.device), _FIRST_STEPS
-    speeds = metric.gram(starts, velocities[:, None]).flatten().sqrt()
+    rows, speeds = torch.arange(len(starts), device=starts.device), norm(metric, starts, velocities)
     patience = min(max(MAX_STEPS // starts.shape[1], _PATIENCE[0]), _PATIENCE[1])
-    coarse = integrate(metric, starts, velocities, n_steps)
     previous, had_diverged = torch.zeros_like(speeds), torch.zeros_like(speeds, dtype=torch.bool)
-    while len(rows):
-        n_steps *= 2
-        fine = integrate(metric, starts[rows], velocities[rows], n_steps)
-        gaps, taken = fine.at(coarse.times) - coarse.nodes, fine.nodes.shape[1] - 1
-        finite, error = gaps[:, -1].sum(1).isfinite(), torch.full_like(previous, torch.inf)
-        error[finite] = metric.gram(fine.nodes[finite, -1], gaps[finite, -1:]).flatten().sqrt()
-        # While the steps are few, a tighter tolerance costs little.
-        allowed = rtol * min(1, max(0.3, n_steps / 128)) * speeds[rows]
-        done = (error <= allowed) & (previous <= _PREVIOUS_SLACK * allowed)
-        diverged = error > speeds[rows].maximum(allowed)
-        # Where the metric fades away, distant ends look close. But then the path is too short.
-        lengths = measure(metric, fine.nodes[done], 1).sum(1)
-        diverged[done] = (lengths / speeds[rows][done] - 1).abs() > 0.05 + rtol
-        done &= ~diverged
-        both_nan = fine.nodes[:, -1, 0].isnan() & coarse.nodes[:, -1, 0].isnan()
-        failed = (diverged & had_diverged | both_nan) & (taken >= patience)
-        if taken >= _ASYMPTOTIC_STEPS:
-            failed |= error > allowed * MAX_STEPS / taken
-        elif 2 * taken >= _ASYMPTOTIC_STEPS:
-            failed |= finite & (error > allowed * (MAX_STEPS / taken) ** 3)
-        if (failed | ~done & (taken >= MAX_STEPS)).any():
-            raise ConvergenceError(
-                f"{int((~done).sum())} of {len(starts)} geodesics did not converge in {taken} "
-                "steps: one leaves the metric's domain, or is too sensitive to its start. "
-                f"Shorten the tangent vector, or raise the metric's exp_rtol from {rtol}.",
-                fine.nodes[~done],
+    parts = []
+    with progress("Following geodesics", 8 * _FIRST_STEPS) as bar:
+        levels = doublings(bar, _FIRST_STEPS)
+        coarse = integrate(metric, starts, velocities, next(levels))
+        _give_up_if(_cannot_be_refined(coarse), coarse, len(starts), rtol)
+        for n_steps in levels:
+            fine = integrate(metric, starts[rows], velocities[rows], n_steps)
+            gaps, taken = fine.at(coarse.times) - coarse.nodes, fine.count_steps()
+            finite, error = gaps[:, -1].sum(1).isfinite(), torch.full_like(previous, torch.inf)
+            error[finite] = norm(metric, fine.nodes[finite, -1], gaps[finite, -1])
+            # While the steps are few, a tighter tolerance costs little.
+            allowed = rtol * min(1, max(0.3, n_steps / 128)) * speeds[rows]
+            done = (error <= allowed) & (previous <= _PREVIOUS_SLACK * allowed)
+            diverged = error > speeds[rows].maximum(allowed)
+            # Where the metric fades away, distant ends look close. But then the path is too short.
+            lengths = measure(metric, fine.nodes[done], 1).sum(1)
+            diverged[done] = (lengths / speeds[rows][done] - 1).abs() > 0.05 + rtol
+            done &= ~diverged
+            both_nan = fine.nodes[:, -1, 0].isnan() & coarse.nodes[:, -1, 0].isnan()
+            failed = (diverged & had_diverged | both_nan) & (taken >= patience)
+            order = 1 if integrate is roll and n_steps >= _ASYMPTOTIC_STEPS else 2
+            at_limit = error * (taken / MAX_STEPS) ** order
+            failed |= finite & (taken >= _TELLING_STEPS) & (at_limit > rtol * speeds[rows])
+            _give_up_if(failed | ~done & _cannot_be_refined(fine), fine, len(starts), rtol)
+            extrapolated = Shot(  # Richardson extrapolation, for a method of second order
+                fine.nodes + interpolate(gaps, locate(coarse.times, fine.times)) / 3,
+                fine.times,
+                fine.velocity + (fine.velocity - coarse.velocity) / 3,
+                fine.momentum + (fine.momentum - coarse.momentum) / 3,
             )
-        extrapolated = Shot(  # Richardson extrapolation, for a method of second order
-            fine.nodes + interpolate(gaps, locate(coarse.times, fine.times)) / 3,
-            fine.times,
-            fine.velocity + (fine.velocity - coarse.velocity) / 3,
-            fine.momentum + (fine.momentum - coarse.momentum) / 3,
+            finished, left = done.nonzero()[:, 0], (~done).nonzero()[:, 0]
+            parts.append((rows[finished], extrapolated.select(finished)))
+            if len(left) == 0:
+                break
+            bar.total = expected_steps(n_steps, error / allowed)
+            rows, coarse = rows[left], fine.select(left)
+            previous, had_diverged = error[left], diverged[left]
+    return parts
+
+
+def _cannot_be_refined(shot: Shot) -> Tensor:
+    """Mark the geodesics whose pace so far, at half the step, would take over `MAX_STEPS`."""
+    return 2 * shot.count_steps() > MAX_STEPS * shot.times[:, -1]
+
+
+def _give_up_if(failed: Tensor, shot: Shot, n_geodesics: int, rtol: float) -> None:
+    if failed.any():
+        raise ConvergenceError(
+            f"{int(failed.sum())} of {n_geodesics} geodesics would not converge in {MAX_STEPS} "
+            "steps: one leaves the metric's domain, or is too sensitive to its start. "
+            f"Shorten the tangent vector, or raise the metric's exp_rtol from {rtol}.",
+            shot.nodes[failed],
         )
-        finished, left = done.nonzero()[:, 0], (~done).nonzero()[:, 0]
-        yield rows[finished], extrapolated.select(finished)
-        rows, coarse = rows[left], fine.select(left)
-        previous, had_diverged = error[left], diverged[left]
 
 
 @solving
@@ -94,9 +110,12 @@ def shoot(metric: Metric, starts: Tensor, velocities: Tensor, rtol: float) -> Sh
     lines = torch.stack([x, x + v], 1)
     straight = Shot(lines, even_times(lines), v, metric.apply(x, v))
     parts, rows = [((~moving).nonzero()[:, 0], straight)], moving.nonzero()[:, 0]
-    for group, variant in shot_groups(metric, starts[rows], velocities[rows]):
-        some = rows[group]
-        parts += [(some[i], x) for i, x in _refine(variant, starts[some], velocities[some], rtol)]
+    with progress("Following geodesics", len(rows)) as bar:
+        groups = shot_groups(metric, starts[rows], velocities[rows])
+        for group, variant in bar.each(groups, lambda group: len(group[0])):
+            some = rows[group]
+            found = _refine(variant, starts[some], velocities[some], rtol)
+            parts += [(some[i], shot) for i, shot in found]
     # Pad all geodesics to one number of nodes, and put them back in order.
     index = torch.arange(max(x.nodes.shape[1] for _, x in parts), device=starts.device)
     order, columns = torch.cat([rows for rows, _ in parts]).argsort(), []

@@ -1,10 +1,14 @@
 """Integrate the geodesic equation of a smooth metric by the leapfrog method, in adaptive steps."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import Bar, progress
 from pointcloud_manifold.solvers.linear import DampedSolver, dot
 from pointcloud_manifold.solvers.paths import energy, interpolate, locate
 from pointcloud_manifold.solvers.protocol import SmoothMetric
@@ -37,9 +41,24 @@ class Shot:
         """Return the points ``(B, S, dim)`` at `times` ``(B, S)``."""
         return interpolate(self.nodes, locate(self.times, times))
 
+    def count_steps(self) -> Tensor:
+        """Return the number of steps ``(B,)`` that each geodesic took."""
+        return (self.times.diff() > 0).sum(1)
+
     def select(self, rows: Tensor) -> "Shot":
         """Return the geodesics with the indices `rows`."""
         return Shot(*(field[rows] for field in vars(self).values()))
+
+
+def doublings(bar: Bar, n_steps: int) -> Iterator[int]:
+    """Yield `n_steps`, twice as many, and so on. The `bar` counts each integration's steps."""
+    return bar.each((n_steps << level for level in itertools.count()), float)
+
+
+def expected_steps(n_steps: int, excess: Tensor) -> int:
+    """Estimate the steps of all `doublings`, if the errors at `n_steps` are `excess` too large."""
+    worst = float(excess.nan_to_num(4.0, 4.0).clamp(min=4).max())  # A doubling divides it by 4.
+    return 2 * min(n_steps << math.ceil(math.log(worst, 4)), max(2 * n_steps, MAX_STEPS))
 
 
 class StepControl:
@@ -73,22 +92,25 @@ def leapfrog(metric: SmoothMetric, start: Tensor, velocity: Tensor, n_steps: int
     control = StepControl(metric, velocity, n_steps)
     solve = DampedSolver(metric, DAMPING, repeated=True)
     squared_speed, nodes, times = dot(velocity, momentum), [start], [control.time]
-    for step in range(-1, MAX_STEPS):  # Step -1 is a trial that finds the initial acceleration.
-        budget = _MAX_MEAN_SHORTENING * n_steps * (control.time + _HEAD_START)
-        if not (running := (control.time < 1) & (step < budget)).any():
-            break
-        h = control.step(velocity, acceleration, metric.time_to_encounter(nodes[-1], velocity))
-        h, inverse_h = h.where(running, 0.0), h.reciprocal().where(running, 0.0)
-        point = nodes[-1].addcmul(h, velocity.addcmul(h, acceleration, value=0.5))
-        _, gradient = energy(metric, torch.stack([nodes[-1], point], 1))
-        p = momentum.addcmul(gradient.sum(1), inverse_h, value=0.5)
-        v = solve(point, p, velocity)
-        scale = (squared_speed / dot(v, p)).sqrt().nan_to_num(1.0, 1.0)
-        acceleration = (scale * v - velocity) * inverse_h
-        if step >= 0:
-            velocity, momentum = velocity.addcmul(h, acceleration), scale * p
-            control.time = control.time + h
-            nodes.append(point)
-            times.append(control.time)
+    with progress("Following geodesics", 1) as bar:
+        for step in range(-1, MAX_STEPS):  # Step -1 is a trial that finds the initial acceleration.
+            budget = _MAX_MEAN_SHORTENING * n_steps * (control.time + _HEAD_START)
+            running = (control.time < 1) & (step < budget)
+            bar.reach(float(control.time.where(running, 1.0).min()))
+            if bar.done == 1:
+                break
+            h = control.step(velocity, acceleration, metric.time_to_encounter(nodes[-1], velocity))
+            h, inverse_h = h.where(running, 0.0), h.reciprocal().where(running, 0.0)
+            point = nodes[-1].addcmul(h, velocity.addcmul(h, acceleration, value=0.5))
+            _, gradient = energy(metric, torch.stack([nodes[-1], point], 1))
+            p = momentum.addcmul(gradient.sum(1), inverse_h, value=0.5)
+            v = solve(point, p, velocity)
+            scale = (squared_speed / dot(v, p)).sqrt().nan_to_num(1.0, 1.0)
+            acceleration = (scale * v - velocity) * inverse_h
+            if step >= 0:
+                velocity, momentum = velocity.addcmul(h, acceleration), scale * p
+                control.time = control.time + h
+                nodes.append(point)
+                times.append(control.time)
     path = torch.stack(nodes, 1).masked_fill_((control.time < 1)[..., None], torch.nan)
     return Shot(path, torch.cat(times, 1), velocity, momentum)

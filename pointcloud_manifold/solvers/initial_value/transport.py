@@ -6,10 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold.solvers.initial_value.rolling import Plane
-from pointcloud_manifold.solvers.initial_value.stepping import DAMPING, MAX_STEPS, StepControl
-from pointcloud_manifold.solvers.linear import DampedSolver
-from pointcloud_manifold.solvers.paths import interpolate, locate
+from pointcloud_manifold.solvers.initial_value.stepping import (
+    DAMPING,
+    MAX_STEPS,
+    StepControl,
+    doublings,
+    expected_steps,
+)
+from pointcloud_manifold.solvers.linear import DampedSolver, norm
+from pointcloud_manifold.solvers.paths import even_times, interpolate, locate
 from pointcloud_manifold.solvers.protocol import (
     Metric,
     PullbackMetric,
@@ -23,8 +30,9 @@ from pointcloud_manifold.solvers.result import ConvergenceError
 _FIRST_STEPS = 8
 
 
-def _norm(metric: Metric, points: Tensor, vectors: Tensor) -> Tensor:
-    return metric.gram(points, vectors[:, None])[:, 0].sqrt()
+def _with_norms(metric: Metric, points: Tensor, vectors: Tensor, norms: Tensor) -> Tensor:
+    """Rescale `vectors` to these `norms` ``(B,)``, unless their own norm is zero."""
+    return vectors * (norms / norm(metric, points, vectors)).nan_to_num(1.0, 1.0)[:, None]
 
 
 def _split(metric: Metric, points: Tensor, vectors: Tensor, along: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,25 +64,25 @@ def _by_midpoint_rule(
     metric: SmoothMetric, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
 ) -> tuple[Tensor, int]:
     """Return the transported `vectors`, NaN if the steps ran out, and the number of steps."""
-    point, rates, solve = (
-        nodes[:, 0],
-        torch.zeros_like(vectors),
-        DampedSolver(metric, DAMPING, repeated=True),
-    )
+    point, rates = nodes[:, 0], torch.zeros_like(vectors)
+    solve = DampedSolver(metric, DAMPING, repeated=True)
     velocity = (nodes[:, 1] - point) / times[:, 1:2]
     control = StepControl(metric, velocity, n_steps)
-    for step in range(-1, MAX_STEPS):  # Step -1 is a trial that finds the initial rates.
-        if not (running := control.time < 1).any():
-            break
-        h = control.step(vectors, rates, metric.time_to_encounter(point, velocity))
-        ahead = interpolate(nodes, locate(times, control.time + h))[:, 0]
-        middle, halfway = torch.lerp(point, ahead, 0.5), vectors.addcmul(h, rates, value=0.5)
-        lowered = _connection(metric.segments, middle, ahead - point, halfway)
-        change = solve(middle, lowered)
-        rates = (-change / h).where(running, 0.0)
-        if step >= 0:
-            velocity = ((ahead - point) / h).where(running, 0.0)
-            point, control.time, vectors = ahead, control.time + h, vectors.addcmul(h, rates)
+    with progress("Transporting", 1) as bar:
+        for step in range(-1, MAX_STEPS):  # Step -1 is a trial that finds the initial rates.
+            running = control.time < 1
+            bar.reach(float(control.time.where(running, 1.0).min()))
+            if bar.done == 1:
+                break
+            h = control.step(vectors, rates, metric.time_to_encounter(point, velocity))
+            ahead = interpolate(nodes, locate(times, control.time + h))[:, 0]
+            middle, halfway = torch.lerp(point, ahead, 0.5), vectors.addcmul(h, rates, value=0.5)
+            lowered = _connection(metric.segments, middle, ahead - point, halfway)
+            change = solve(middle, lowered)
+            rates = (-change / h).where(running, 0.0)
+            if step >= 0:
+                velocity = ((ahead - point) / h).where(running, 0.0)
+                point, control.time, vectors = ahead, control.time + h, vectors.addcmul(h, rates)
     return vectors.masked_fill(control.time < 1, torch.nan), step + 1
 
 
@@ -82,22 +90,21 @@ def _by_rolling(
     metric: PullbackMetric, vectors: Tensor, nodes: Tensor, times: Tensor, n_steps: int
 ) -> tuple[Tensor, int]:
     """Do the same for a pull-back. The rolling plane leaves only the clouds' own connection."""
-    marks = torch.linspace(0, 1, n_steps + 1, dtype=times.dtype, device=times.device).expand(
-        len(times), -1
-    )
+    moves = interpolate(nodes, locate(times, even_times(times, n_steps))).diff(dim=1)
     plane, vectors = Plane(metric, nodes[:, 0]), vectors[..., None]
     change = torch.zeros_like(vectors)
-    for move in interpolate(nodes, locate(times, marks)).diff(dim=1).unbind(1):
-        plane.advance(move[..., None])
-        (old, new), halfway = plane.jacobians, vectors - change
-        rolled = plane.inverses[1].mT @ plane.carry(halfway)
-        images = (halfway.mT @ old + rolled.mT @ new)[:, 0] / 2
-        lowered = _connection(metric.image_segments, plane.middle, plane.secant[:, 0], images)
-        before, change = (
-            x.mT @ (x @ (jacobian @ lowered[..., None])) / 2
-            for x, jacobian in zip(plane.inverses, plane.jacobians, strict=True)
-        )
-        vectors = plane.inverses[1].mT @ plane.carry(vectors - before) - change
+    with progress("Transporting", n_steps) as bar:
+        for move in bar.each(moves.unbind(1)):
+            plane.advance(move[..., None])
+            (old, new), halfway = plane.jacobians, vectors - change
+            rolled = plane.inverses[1].mT @ plane.carry(halfway)
+            images = (halfway.mT @ old + rolled.mT @ new)[:, 0] / 2
+            lowered = _connection(metric.image_segments, plane.middle, plane.secant[:, 0], images)
+            before, change = (
+                x.mT @ (x @ (jacobian @ lowered[..., None])) / 2
+                for x, jacobian in zip(plane.inverses, plane.jacobians, strict=True)
+            )
+            vectors = plane.inverses[1].mT @ plane.carry(vectors - before) - change
     return vectors[..., 0].masked_fill(plane.lost[:, None], torch.nan), n_steps
 
 
@@ -117,33 +124,41 @@ def transport(
     its norm, so both are restored at the end.
     """
     (first, last), starts, ends = velocities, nodes[:, 0], nodes[:, -1]
-    last = last * (_norm(metric, starts, first) / _norm(metric, ends, last)).nan_to_num(1.0, 1.0)
+    last = _with_norms(metric, ends, last, norm(metric, starts, first))
     share, rest = _split(metric, starts, vectors, first)
-    length, carried = _norm(metric, starts, rest), torch.full_like(vectors, torch.nan)
+    length, allowed = norm(metric, starts, rest), rtol * norm(metric, starts, vectors)
+    carried, coarse = torch.full_like(vectors, torch.nan), torch.full_like(vectors, torch.nan)
     follow: Any = _by_midpoint_rule if is_smooth(metric) else _by_rolling
 
     def corrected(rows: Tensor, rests: Tensor) -> Tensor:
         _, rests = _split(metric, ends[rows], rests, last[rows])
-        return rests * (length[rows] / _norm(metric, ends[rows], rests)).nan_to_num(1.0, 1.0)
+        return _with_norms(metric, ends[rows], rests, length[rows])
 
-    size, coarse = _norm(metric, starts, vectors), carried.clone()
-    for rows, variant in shot_groups(metric, starts, first):
+    def refine(rows: Tensor, variant: Metric) -> None:
         # Transport needs fewer steps than finding its path did.
-        n_steps = max(_FIRST_STEPS, round(0.25 / float(times[rows].diff().amax(1).min())))
-        while len(rows):
-            fine, taken = follow(variant, rest[rows], nodes[rows], times[rows], n_steps)
-            known = fine.isfinite().all(1, keepdim=True)
-            fine = corrected(rows, fine.where(known, 0.0))
-            gaps, coarse[rows] = fine - coarse[rows], fine.where(known, torch.nan)
-            done, gaps = known & gaps.isfinite().all(1, keepdim=True), gaps.nan_to_num()
-            done &= _norm(metric, ends[rows], gaps) <= rtol * size[rows]
-            better = corrected(rows, fine + gaps / 3)  # Richardson extrapolation
-            carried[rows] = (share[rows] * last[rows] + better).where(known, torch.nan)
-            rows, n_steps = rows[~done[:, 0]], 2 * n_steps
-            if len(rows) and taken >= MAX_STEPS:
-                raise ConvergenceError(
-                    f"{len(rows)} of {len(vectors)} transports still changed at {taken} steps: the "
-                    f"path is too rough. Shorten it, or raise the metric's exp_rtol from {rtol}.",
-                    carried,
-                )
+        n_first = max(_FIRST_STEPS, round(0.25 / float(times[rows].diff().amax(1).min())))
+        with progress("Transporting", 4 * n_first) as bar:
+            for n_steps in doublings(bar, n_first):
+                fine, taken = follow(variant, rest[rows], nodes[rows], times[rows], n_steps)
+                known = fine.isfinite().all(1, keepdim=True)
+                fine = corrected(rows, fine.where(known, 0.0))
+                gaps, coarse[rows] = fine - coarse[rows], fine.where(known, torch.nan)
+                compared, gaps = known[:, 0] & gaps.isfinite().all(1), gaps.nan_to_num()
+                error = norm(metric, ends[rows], gaps).where(compared, torch.inf)
+                better = corrected(rows, fine + gaps / 3)  # Richardson extrapolation
+                carried[rows] = (share[rows] * last[rows] + better).where(known, torch.nan)
+                bar.total = expected_steps(n_steps, error / allowed[rows])
+                if len(rows := rows[~(error <= allowed[rows])]) == 0:
+                    return
+                if 2 * taken > MAX_STEPS:
+                    raise ConvergenceError(
+                        f"{len(rows)} of {len(vectors)} transports still changed at {taken} steps: "
+                        "the path is too rough. Shorten it, or raise the metric's exp_rtol from "
+                        f"{rtol}.",
+                        carried,
+                    )
+
+    with progress("Transporting", len(vectors)) as bar:
+        for group in bar.each(shot_groups(metric, starts, first), lambda group: len(group[0])):
+            refine(*group)
     return carried
