@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from pointcloud_manifold._progress import _is_shown, progress_bars
+from pointcloud_manifold._progress import bars_are_shown, progress_bars
 from pointcloud_manifold._validation import as_generator
 from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.learning.sources import CloudSource
@@ -168,7 +168,7 @@ class Run:
                 total=self._n_init * self.n_steps,
                 initial=len(self._losses) * self.n_steps + checkpoint.n_steps_to_resume,
                 unit="step",
-                disable=not (self.config.progress_bar and is_first_rank and _is_shown.get()),
+                disable=not (self.config.progress_bar and is_first_rank and bars_are_shown()),
             ) as bar,
             progress_bars(False),
         ):
