@@ -50,7 +50,8 @@ def dgcnn_encoder(network, x):
 
 
 def pointnet_encoder(network, x):
-    return network.head(network.channels(network.pointwise(x)).relu().max(dim=1).values)
+    pooled = network.channels(network.pointwise(x)).max(dim=1).values
+    return network.head(pooled.relu() if network.activation == "relu" else pooled)
 
 
 def foldingnet_encoder(network, x):
@@ -66,9 +67,7 @@ def foldingnet_encoder(network, x):
 
 
 def mlp_decoder(network, z):
-    for layer in network.hidden[::2]:
-        z = functional.linear(z, layer.weight, layer.bias).relu_()
-    flat = functional.linear(z, network.output.weight, network.output.bias)
+    flat = functional.linear(network.hidden(z), network.output.weight, network.output.bias)
     return flat.unflatten(1, (network.n_points, -1))
 
 

@@ -42,10 +42,11 @@ class PointCloudAutoencoder(CodeEstimator):
     Parameters
     ----------
     latent_dim : int, default=2
-    architecture : str, default="pointnet"
-        A name that :func:`~pointcloud_manifold.nn.make_networks` knows.
+    architecture : str, default="smooth-pointnet"
+        A name that :func:`~pointcloud_manifold.nn.make_networks` knows. Only the default has a
+        smooth decoder, on which geodesics are much quicker.
     decoder_widths : sequence of int, default=(256, 512)
-        Of the hidden ReLU layers of the decoder of "pointnet".
+        Of the hidden layers of the decoder of "smooth-pointnet" or "pointnet".
     encoder, decoder : torch.nn.Module, optional
         Replace either network of `architecture`. They map standardized clouds ``(B, n, D)`` to
         codes ``(B, latent_dim)``, and those to ``(B, m, D)``. Copies of them are trained.
@@ -163,7 +164,7 @@ class PointCloudAutoencoder(CodeEstimator):
         "distortion": "distortion_curve_",
         "init_losses": "init_losses_",
     }
-    _EARLIER_SETTINGS: ClassVar[dict[str, Any]] = {"n_init": 1}
+    _EARLIER_SETTINGS: ClassVar[dict[str, Any]] = {"n_init": 1, "architecture": "pointnet"}
 
     distortion_curve_: np.ndarray | None
     init_losses_: np.ndarray | None
@@ -172,7 +173,7 @@ class PointCloudAutoencoder(CodeEstimator):
         self,
         latent_dim: int = 2,
         *,
-        architecture: str = "pointnet",
+        architecture: str = "smooth-pointnet",
         decoder_widths: Sequence[int] = DEFAULT_WIDTHS,
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,

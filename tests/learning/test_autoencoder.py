@@ -202,3 +202,24 @@ def test_bad_input_after_fit(model, clouds):
         model.transform(clouds[..., :2])
     with pytest.raises(ValueError, match=r"codes must have shape \(..., 2\)"):
         model.inverse_transform(np.zeros((4, 3)))
+
+
+def test_the_default_decoder_is_smooth(model, clouds):
+    """Third differences fall with the cube of the step. At a kink they fall linearly."""
+    decoder = copy.deepcopy(model.decoder_).double()
+    ends = model.transform(clouds[:2])
+    coarse, fine = (
+        decoder(torch.from_numpy(np.linspace(*ends, n + 1))).diff(n=3, dim=0).abs().max()
+        for n in (100, 200)
+    )
+    assert coarse / fine > 7
+
+
+def test_no_unit_of_the_encoders_head_is_dead(model, clouds):
+    standardized = torch.tensor((clouds - clouds.mean((0, 1))) / clouds.std()).float()
+    initial, trained = (x.encoder_.network for x in (small(learning_rate=1e-30).fit(clouds), model))
+    for depth in (1, 3):
+        inputs = initial.head[:depth](initial.pool(standardized))
+        assert (inputs.amin(0) < 0).all()
+        assert (inputs.amax(0) > 0).all()
+        assert (trained.head[: depth + 1](trained.pool(standardized)).std(0) > 1e-3).all()

@@ -81,6 +81,7 @@ def test_weights_ignore_the_default_dtype_and_generator(network):
     [
         (lambda: PointNetEncoder(0), "latent_dim"),
         (lambda: PointNetEncoder(2, point_widths=()), "point_widths"),
+        (lambda: MLPDecoder(2, 8, activation="tanh"), "activation must be one of"),
         (lambda: MLPDecoder(2, 8, widths=64), "widths must be a sequence"),
         (lambda: MLPDecoder(2, 8, widths=(64, 0)), "each of widths"),
         (lambda: seeded(PointNetEncoder, 2)(draw(2, 3, 50)), r"n_points, 3\).*got \(2, 3, 50\)"),

@@ -12,18 +12,19 @@ from torch import Tensor, nn
 from pointcloud_manifold._validation import check_choice, check_count
 from pointcloud_manifold.learning.training.objective import seeded_torch
 from pointcloud_manifold.learning.training.run import Run
-from pointcloud_manifold.nn import (
-    ARCHITECTURES,
-    MLPDecoder,
-    PointNetEncoder,
-    make_networks,
-)
+from pointcloud_manifold.nn import ARCHITECTURES, MLPDecoder, PointNetEncoder
+from pointcloud_manifold.nn.networks.architectures import NETWORKS
 from pointcloud_manifold.nn.networks.layers import check_widths
 
 DEFAULT_WIDTHS = (256, 512)
+#: The architectures that take `decoder_widths`.
+_WITH_WIDTHS = ("smooth-pointnet", "pointnet")
 
 #: torch's initial weights shrink a signal at each ReLU layer, leaving all codes nearly equal.
 _ENCODER_GAIN = 2.0
+#: The encoder's head is standardized on this many clouds. If they are nearly equal, a layer's gain
+#: stops at the limit.
+_N_CALIBRATION_CLOUDS, _MAX_HEAD_GAIN = 256, 5.0
 
 
 class NetworkSpec(NamedTuple):
@@ -55,10 +56,10 @@ class NetworkSpec(NamedTuple):
 
     def _check(self) -> None:
         name = check_choice(self.architecture, "architecture", ARCHITECTURES)
-        uses_widths = name == "pointnet" and "decoder" not in self.own
+        uses_widths = name in _WITH_WIDTHS and "decoder" not in self.own
         if tuple(self.decoder_widths) != DEFAULT_WIDTHS and not uses_widths:
             raise ValueError(
-                "decoder_widths is for the decoder of architecture='pointnet' alone, got "
+                "decoder_widths is for the decoders of 'smooth-pointnet' and 'pointnet' alone, got "
                 f"{self.decoder_widths} with "
                 f"{'your own decoder' if 'decoder' in self.own else repr(name)}"
             )
@@ -66,17 +67,15 @@ class NetworkSpec(NamedTuple):
     def _built_in(self, generator: torch.Generator) -> dict[str, nn.Module]:
         """Return at least those networks that the user does not bring."""
         sizes = (self.latent_dim, self.n_points, self.ambient_dim)
+        make_encoder, make_decoder = NETWORKS[self.architecture]
+        has_widths = self.architecture in _WITH_WIDTHS
+        options = {"widths": self.decoder_widths} if has_widths else {}
         networks: dict[str, nn.Module] = {}
-        if self.architecture == "pointnet":
-            networks["encoder"] = PointNetEncoder(*sizes[::2], generator=generator)
-            if "decoder" not in self.own:
-                networks["decoder"] = MLPDecoder(
-                    *sizes, widths=self.decoder_widths, generator=generator
-                )
-        elif len(self.own) < 2:
-            networks["encoder"], networks["decoder"] = make_networks(
-                self.architecture, *sizes, generator=generator
-            )
+        # The batches' order is drawn after these weights, so resumed runs need the same draws.
+        if has_widths or len(self.own) < 2:
+            networks["encoder"] = make_encoder(*sizes[::2], generator=generator)
+            if not (has_widths and "decoder" in self.own):
+                networks["decoder"] = make_decoder(*sizes, **options, generator=generator)
         return networks
 
     def build(
@@ -137,11 +136,32 @@ def _initialize_weights(network: nn.Module, clouds: Tensor, generator: torch.Gen
         for layer in network.modules():
             if isinstance(layer, nn.Linear):
                 layer.weight.mul_(_ENCODER_GAIN)
+        if network.activation == "silu":
+            rows = torch.randperm(len(clouds), generator=generator)[:_N_CALIBRATION_CLOUDS]
+            _standardize_head(network, clouds[rows])
     if isinstance(network, MLPDecoder):
         _, n_points, dim = clouds.shape
         radii = math.sqrt(dim) * clouds.std(dim=(0, 1))
         network.output.weight.zero_()
         network.output.bias.copy_((_even_sphere(n_points, dim, generator) * radii).flatten())
+
+
+def _standardize_head(encoder: PointNetEncoder, clouds: Tensor) -> None:
+    """Centre the pooled channels on `clouds`, and give each later layer unit variance about zero.
+
+    Maxima are positive and nearly equal for all clouds. Left in, that common part decides the sign
+    of each unit of the head, and Adam's first steps switch about half of them off for good.
+    """
+    features = encoder.pool(clouds)
+    encoder.channels.bias.sub_(features.mean(0))
+    features = features - features.mean(0)
+    for layer in encoder.head:
+        if isinstance(layer, nn.Linear):
+            variances, means = torch.var_mean(layer(features), dim=0, correction=0)
+            gain = variances.mean().rsqrt().clamp(max=_MAX_HEAD_GAIN)
+            layer.weight.mul_(gain)
+            layer.bias.sub_(means).mul_(gain)
+        features = layer(features)
 
 
 def _even_sphere(n_points: int, dim: int, generator: torch.Generator) -> Tensor:

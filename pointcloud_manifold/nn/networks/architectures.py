@@ -1,4 +1,4 @@
-"""The paper's autoencoders by name."""
+"""The autoencoders by name."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,11 @@ from pointcloud_manifold.nn.networks.pointnet import PointNetEncoder
 
 _WIDE_DECODER = partial(MLPDecoder, widths=(1024, 2048))
 # Saved models are rebuilt from these names: what a name builds must never change.
-_NETWORKS: dict[str, tuple[Callable[..., nn.Module], Callable[..., nn.Module]]] = {
+NETWORKS: dict[str, tuple[Callable[..., nn.Module], Callable[..., nn.Module]]] = {
+    "smooth-pointnet": (
+        partial(PointNetEncoder, activation="silu"),
+        partial(MLPDecoder, activation="silu"),
+    ),
     "pointnet": (PointNetEncoder, MLPDecoder),
     "fcnet": (FoldingNetEncoder, _WIDE_DECODER),
     "foldingnet": (FoldingNetEncoder, FoldingNetDecoder),
@@ -25,7 +29,7 @@ _NETWORKS: dict[str, tuple[Callable[..., nn.Module], Callable[..., nn.Module]]] 
 }
 
 #: The names that :func:`make_networks` knows.
-ARCHITECTURES = tuple(_NETWORKS)
+ARCHITECTURES = tuple(NETWORKS)
 
 
 def make_networks(
@@ -40,8 +44,9 @@ def make_networks(
 
     Parameters
     ----------
-    name : {"pointnet", "fcnet", "foldingnet", "pointcapsnet", "dgcnn-fcnet", "dgcnn-small"}
-        See :doc:`/networks` for their layers.
+    name : str
+        "smooth-pointnet", "pointnet", "fcnet", "foldingnet", "pointcapsnet", "dgcnn-fcnet" or
+        "dgcnn-small". See :doc:`/networks` for their layers.
     latent_dim : int
         The paper has 2 for "dgcnn-small", and 512 for its other networks.
     n_points : int
@@ -70,7 +75,7 @@ def make_networks(
     >>> codes.shape, decoder(codes).shape
     (torch.Size([5, 2]), torch.Size([5, 64, 3]))
     """
-    encoder, decoder = _NETWORKS[check_choice(name, "name", ARCHITECTURES)]
+    encoder, decoder = NETWORKS[check_choice(name, "name", ARCHITECTURES)]
     return (
         encoder(latent_dim, ambient_dim, generator=generator),
         decoder(latent_dim, n_points, ambient_dim, generator=generator),

@@ -16,8 +16,8 @@ from pointcloud_manifold.nn.networks.layers import (
     flat_clouds,
     he_linear,
     head_layers,
+    hidden_layers,
     linear,
-    relu_layers,
 )
 from pointcloud_manifold.nn.networks.stock import is_stock
 from pointcloud_manifold.ops.layers.folding import can_fold, fold_along
@@ -217,7 +217,7 @@ class _Fold(nn.Module):
         super().__init__()
         self.of_code = linear(latent_dim, sizes[0], dtype, rng)
         self.of_point = he_linear(dim, sizes[0], dtype, rng, bias=False)
-        self.hidden = relu_layers(sizes[:-1], dtype, rng, he_linear)
+        self.hidden = hidden_layers(sizes[:-1], dtype, rng, he_linear)
         self.output = he_linear(sizes[-2], sizes[-1], dtype, rng)
 
     def forward(self, codes: Tensor, points: Tensor) -> Tensor:

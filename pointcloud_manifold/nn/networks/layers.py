@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._limits import check_size
-from pointcloud_manifold._validation import check_count
+from pointcloud_manifold._validation import check_choice, check_count
 
 
 def check_widths(widths: Sequence[int], name: str, *, allow_empty: bool = True) -> list[int]:
@@ -109,14 +109,22 @@ def head_layers(
     return layers
 
 
-def relu_layers(
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": functools.partial(nn.ReLU, inplace=True),
+    "silu": nn.SiLU,
+}
+
+
+def hidden_layers(
     widths: Sequence[int],
     dtype: torch.dtype,
     rng: torch.Generator | None,
     make: Callable[..., nn.Linear] = linear,
+    activation: str = "relu",
 ) -> nn.Sequential:
-    """Return linear layers from ``widths[0]`` to ``widths[-1]``, each followed by a ReLU."""
+    """Return linear layers from ``widths[0]`` to ``widths[-1]``, each with an `activation`."""
+    make_unit = _ACTIVATIONS[check_choice(activation, "activation", _ACTIVATIONS)]
     layers = nn.Sequential()
     for n_in, n_out in itertools.pairwise(widths):
-        layers.extend([make(n_in, n_out, dtype, rng), nn.ReLU(inplace=True)])
+        layers.extend([make(n_in, n_out, dtype, rng), make_unit()])
     return layers

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_count
-from pointcloud_manifold.nn.networks.layers import as_codes, check_widths, linear, relu_layers
+from pointcloud_manifold.nn.networks.layers import as_codes, check_widths, hidden_layers, linear
 
 
 class MLPDecoder(nn.Module):
     r"""Map codes ``(..., latent_dim)`` to clouds ``(..., n_points, ambient_dim)``.
 
-    Fully connected ReLU layers are followed by a linear one with an output for each coordinate:
+    Fully connected layers are followed by a linear one with an output for each coordinate:
 
-    .. math:: x = W \, h_L(\dots h_1(z)) + b, \qquad h_l(u) = \operatorname{ReLU}(W_l u + b_l).
+    .. math::
+
+        x = W \, h_L(\dots h_1(z)) + b, \qquad h_l(u) = \operatorname{activation}(W_l u + b_l).
 
     Parameters
     ----------
@@ -22,6 +24,9 @@ class MLPDecoder(nn.Module):
     ambient_dim : int, default=3
     widths : sequence of int, default=(256, 512)
         Of the hidden layers.
+    activation : {"relu", "silu"}, default="relu"
+        The paper has ReLUs, at whose kinks the pulled-back metric jumps. With SiLUs it is smooth,
+        which makes geodesics much quicker to find.
     dtype : torch.dtype, default=torch.float32
         Of the weights, whatever torch's default dtype is.
     generator : torch.Generator, optional
@@ -47,6 +52,7 @@ class MLPDecoder(nn.Module):
         ambient_dim: int = 3,
         *,
         widths: Sequence[int] = (256, 512),
+        activation: str = "relu",
         dtype: torch.dtype = torch.float32,
         generator: torch.Generator | None = None,
     ) -> None:
@@ -55,7 +61,7 @@ class MLPDecoder(nn.Module):
         self.n_points = check_count(n_points, "n_points")
         self.ambient_dim = check_count(ambient_dim, "ambient_dim")
         sizes = [self.latent_dim, *check_widths(widths, "widths")]
-        self.hidden = relu_layers(sizes, dtype, generator)
+        self.hidden = hidden_layers(sizes, dtype, generator, activation=activation)
         self.output = linear(sizes[-1], self.n_points * self.ambient_dim, dtype, generator)
 
     def forward(self, codes: Tensor) -> Tensor:
