@@ -55,6 +55,16 @@ def as_parts(value: Any, name: str, shape: tuple[int, ...] | None = None) -> np.
     return parts
 
 
+def join_parts(value: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the labels of all points in one array, and the clouds' sizes, which may differ."""
+    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", None) == 1
+    if is_list and len(value) and all(np.ndim(row) == 1 and len(row) for row in value):
+        rows = [_as_label_array(row, name) for row in value]
+    else:
+        rows = list(as_parts(value, name))
+    return np.concatenate(rows), np.array([len(row) for row in rows])
+
+
 def positions(labels: np.ndarray, names: np.ndarray) -> np.ndarray:
     """Return the index of each label among `names`, or -1 where it is not there."""
     index = {name: position for position, name in enumerate(names.tolist())}

@@ -133,7 +133,7 @@ def test_scores_of_codes_ignore_their_unit_and_type(codes):
         (lambda: learning.gmm_clustering(*[np.eye(12, 20_000)] * 2, LABELS), "fewer dimensions"),
         (lambda: learning.gmm_clustering(CODES, CODES, LABELS + np.inf), "whole numbers.*inf"),
         (lambda: learning.gmm_clustering(CODES, CODES, [[0], [0, 1]]), "test_labels.*rectangular"),
-        (lambda: learning.part_iou([[0], [0, 1]], PARTS), "parts must be a rectangular"),
+        (lambda: learning.part_iou([[0], [0, 1]], PARTS), r"sizes .*24\] for \[1 2\]"),
     ],
 )
 def test_refusals_of_the_scores(call, message):

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from pointcloud_manifold.learning.labels import as_labels, as_parts
+from pointcloud_manifold.learning.labels import as_labels, join_parts
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def part_iou(parts: Any, predicted: Any, categories: Any = None) -> PartScore:
 
     Parameters
     ----------
-    parts, predicted : array-like of shape (N, n)
+    parts, predicted : array-like of shape (N, n), or a list of an array for each shape
         Each point's true and predicted part: whole numbers or text.
     categories : array-like of shape (N,), optional
         By default, shapes that share a part in `parts` are of one category. That recovers the
@@ -61,31 +61,39 @@ def part_iou(parts: Any, predicted: Any, categories: Any = None) -> PartScore:
     >>> part_iou([[0, 0, 0, 0, 1]], [[0, 0, 0, 1, 1]]).instance_iou
     0.625
     """
-    truth = as_parts(parts, "parts")
-    found = as_parts(predicted, "predicted", truth.shape)
+    truth, sizes = join_parts(parts, "parts")
+    found, found_sizes = join_parts(predicted, "predicted")
+    if not np.array_equal(sizes, found_sizes):
+        raise ValueError(
+            "predicted must have the shape of parts, a label for each point, got clouds of sizes "
+            f"{np.array2string(found_sizes, threshold=6)} for {np.array2string(sizes, threshold=6)}"
+        )
     if (truth.dtype.kind in "US") != (found.dtype.kind in "US"):
         raise ValueError(f"predicted must be labels like parts' {truth.dtype}, got {found.dtype}")
     groups = (
-        _infer_categories(truth)
+        _infer_categories(truth, sizes)
         if categories is None
-        else as_labels(categories, "categories", len(truth))
+        else as_labels(categories, "categories", len(sizes))
     )
     scores = []
     for category in np.unique(groups):
-        x, y = truth[groups == category], found[groups == category]
-        ious = []
+        is_member = groups == category
+        x, y = (labels[is_member.repeat(sizes)] for labels in (truth, found))
+        starts, ious = sizes[is_member].cumsum() - sizes[is_member], []
         for part in np.unique(x):
-            both, either = ((x == part) & (y == part)).sum(1), ((x == part) | (y == part)).sum(1)
+            both = np.add.reduceat((x == part) & (y == part), starts, dtype=int)
+            either = np.add.reduceat((x == part) | (y == part), starts, dtype=int)
             ious.append(np.where(either > 0, both / np.maximum(either, 1), 1))
         scores.append(np.mean(ious, axis=0))
     by_shape, by_category = np.concatenate(scores), [each.mean() for each in scores]
     return PartScore(*(float(np.mean(x)) for x in (by_shape, by_category, truth == found)))
 
 
-def _infer_categories(parts: np.ndarray) -> np.ndarray:
+def _infer_categories(parts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Return a category for each shape. Parts are in one category if any shape has them both."""
     names = np.unique(parts)
     rows = np.searchsorted(names, parts)
-    edges = rows[:, 0].repeat(rows.shape[1]), rows.ravel()
+    firsts = rows[sizes.cumsum() - sizes]
+    edges = firsts.repeat(sizes), rows
     graph = coo_array((np.ones(rows.size, bool), edges), shape=(len(names), len(names)))
-    return connected_components(graph.tocsr(), directed=False)[1][rows[:, 0]]
+    return connected_components(graph.tocsr(), directed=False)[1][firsts]
