@@ -40,6 +40,10 @@ class Request(NamedTuple):
     seed: int = 0
 
 
+#: A request, and the indices by which the user's object knows its clouds.
+type _Task = tuple[Request, list[int]]
+
+
 class Items(NamedTuple):
     """The answer to a request: finite clouds ``(n_i, D)``, and their labels or Nones.
 
@@ -131,7 +135,11 @@ class CloudSource:
 
     def read(self, requests: Iterable[Request]) -> Iterator[Items]:
         """Answer the `requests` in order. Workers read ahead, and serve one call at a time."""
-        tasks = ((request, self._rows[request.rows].tolist()) for request in requests)
+        tasks: Iterator[_Task] = (
+            (request, self._rows[request.rows].tolist()) for request in requests
+        )
+        if _mapping(self._reader.items) and hasattr(mmap, "MADV_WILLNEED"):
+            tasks = _fetch_ahead(self._reader.items, tasks)
         if not self._workers:
             return map(self._reader.__getitem__, tasks)
         if self._loader is None:
@@ -166,7 +174,7 @@ class _Reader(torch_data.Dataset):
     def __init__(self, items: Any, name: str, collate: Any, is_dataset: bool) -> None:
         self.items, self._name, self._collate, self._is_dataset = items, name, collate, is_dataset
 
-    def __getitem__(self, task: tuple[Request, list[int]]) -> Items:
+    def __getitem__(self, task: _Task) -> Items:
         request, indices = task
         with _seeded_globals(request.seed) if self._is_dataset else contextlib.nullcontext():
             pairs = [self._read(index) for index in indices]
@@ -248,11 +256,33 @@ def _is_on_disk(value: Any) -> bool:
     """Whether `value` is clouds in a memory map, or in a lazy array such as HDF5's or Zarr's."""
     if isinstance(value, Tensor) or len(getattr(value, "shape", ())) != 3:
         return False
-    if not isinstance(value, np.ndarray):
-        return True
+    return not isinstance(value, np.ndarray) or bool(_mapping(value))
+
+
+def _mapping(value: Any) -> Any:
+    """Return the ``mmap`` of which `value` is a view, or None."""
     while isinstance(value, np.ndarray):
         value = value.base
-    return isinstance(value, mmap.mmap)
+    return value if isinstance(value, mmap.mmap) else None
+
+
+def _fetch_ahead(clouds: np.ndarray, tasks: Iterator[_Task]) -> Iterator[_Task]:
+    """Yield `tasks`, while the system loads the next one's pages of the memory map `clouds`.
+
+    Without this advice, each cloud would wait for the disk, and bring a hundred others with it.
+    """
+    mapping, byte_bounds = _mapping(clouds), np.lib.array_utils.byte_bounds
+    origin = byte_bounds(np.frombuffer(mapping, np.uint8))[0]
+
+    def fetch(task: _Task) -> _Task:
+        for index in task[1]:
+            start, end = (address - origin for address in byte_bounds(clouds[index]))
+            start -= start % mmap.PAGESIZE
+            mapping.madvise(mmap.MADV_WILLNEED, start, end - start)
+        return task
+
+    pairs = itertools.pairwise(itertools.chain(map(fetch, tasks), [None]))
+    return (task for task, _ in pairs if task)
 
 
 def _is_ragged(value: Any) -> bool:
