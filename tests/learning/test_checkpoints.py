@@ -18,6 +18,7 @@ from tests.learning.models import (
     busy,
     busy_embedding,
     child_environment,
+    embedding,
     interrupt,
     own_networks,
     small,
@@ -189,3 +190,22 @@ def test_checkpoints_of_every_format_version_resume(tmp_path, steps, version):
     resumed = stored_run(tmp_path)
     assert steps.count == 2
     assert_same_model(resumed, stored_run(None), tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "losses"),
+    [
+        (small, "autoencoder_checkpoint_v1", [1.69375, 1.44168, 1.16873, 1.22987]),
+        (embedding, "embedding_checkpoint_v2", [20.15338, 22.03806, 6.14849, 12.38397]),
+    ],
+)
+def test_earlier_checkpoints_resume_under_their_own_recipe(tmp_path, steps, make, name, losses):
+    """The code that wrote these files, with its defaults, went on to these losses."""
+    shutil.copy(ROOT / f"tests/learning/{name}.safetensors", tmp_path / "checkpoint.safetensors")
+    model = make(n_steps=6, checkpoint_every=2, checkpoint_dir=tmp_path)
+    steps.before[3] = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(CLOUDS)
+    np.testing.assert_allclose(model.fit(CLOUDS).loss_curve_[2:], losses, rtol=1e-3)
+    assert steps.count == 3 + 2
+    assert_same_model(type(model).load(tmp_path), model)

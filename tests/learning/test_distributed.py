@@ -2,6 +2,7 @@ import socket
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -72,6 +73,15 @@ def test_two_ranks_embed_as_one_process_does(folder, name):
     expected = busy_embedding(supervised=name == "supervised").fit(CLOUDS, LABELS)
     for rank in (0, 1):
         assert_same_model(WassersteinEmbedding.load(folder / f"{name}{rank}"), expected, 1e-6)
+
+
+def test_two_ranks_restart_stop_and_log_as_one_process_does(folder, tmp_path):
+    expected = two_ranks.watched(tmp_path).fit(CLOUDS)
+    assert len(expected.loss_curve_) == 2
+    for rank in (0, 1):
+        assert_same_model(load(folder / f"watched{rank}"), expected, tolerance=1e-7)
+    logs = (next(x.rglob("metrics.csv")) for x in (folder, tmp_path))
+    pd.testing.assert_frame_equal(*map(pd.read_csv, logs))
 
 
 def test_unseeded_ranks_with_batch_norm_and_dropout_end_with_one_model(folder):

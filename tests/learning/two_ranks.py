@@ -6,11 +6,21 @@ import sys
 
 import numpy as np
 import torch
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import TensorDataset
 
 from tests.learning.models import CLOUDS, LABELS, busy, busy_embedding, own_networks, small
 
 #: Batches of five are shared unevenly.
 JOINED = {"batch_size": 5, "precision": "64-true"}
+
+
+def watched(folder, **settings):
+    """Return a model of two runs, which log their curves and which a callback stops."""
+    stopping = EarlyStopping("val_loss", min_delta=99, patience=1)
+    logger = CSVLogger(folder, version=0)
+    return busy(**JOINED, n_init=2, logger=logger, callbacks=stopping, **settings)
 
 
 def main(folder):
@@ -32,6 +42,7 @@ def main(folder):
     attempt("unequal", small(devices=2), np.roll(CLOUDS, rank, axis=0))
     attempt("supervised", busy_embedding(devices=2))
     attempt("self-supervised", busy_embedding(devices=2, supervised=False))
+    attempt("watched", watched(folder / "logs", devices=2), TensorDataset(torch.tensor(CLOUDS)))
     if rank == 0:
         attempt("alone", busy(**JOINED))
     assert dict(os.environ) == before
