@@ -1,6 +1,7 @@
-"""The disk cache of kernels. It builds on Numba's private names: these tests show if they move."""
+"""Compiling and caching kernels. Both build on Numba's private names: these show if they move."""
 
 import importlib
+import re
 import sys
 import tempfile
 
@@ -10,6 +11,8 @@ import pytest
 
 from pointcloud_manifold import ops
 from pointcloud_manifold.ops.runtime import numba_cache
+from pointcloud_manifold.ops.runtime.numba_helpers import KernelCompiler, inline
+from pointcloud_manifold.ops.runtime.simd import zeros
 
 SOURCES = {
     "sample": """
@@ -101,3 +104,30 @@ def test_kernels_run_where_nothing_can_be_written(start, monkeypatch, module, na
 
     monkeypatch.setattr(module, name, refuse)
     assert compilations(start()) == compilations(start()) == 1
+
+
+@inline
+def _larger(a, b):
+    return a if a > b else b
+
+
+@inline
+def _maxima(values, count):
+    found = zeros((2, count), values.dtype)
+    for i in range(count):
+        found[1, i] = _larger(values[i], found[1, i - 1])
+    return found
+
+
+def test_helpers_are_compiled_into_each_kernel_for_its_own_types():
+    # This is `jit` without the disk cache.
+    compile_kernel = numba.njit(pipeline_class=KernelCompiler)
+    running = compile_kernel(lambda x, count: _maxima(x, count))
+    for dtype in (np.int32, np.float32):
+        expected = np.array([[0, 0, 0], [2, 2, 3]], dtype)
+        np.testing.assert_array_equal(running(np.array([2, 1, 3], dtype), 3), expected, strict=True)
+    assert compile_kernel(lambda a, b: _larger(a, b))(1.5, 2) == 2
+    for code in running.inspect_llvm().values():
+        assert not re.search(r"^define.*(_larger|_maxima)", code, re.MULTILINE)
+    with pytest.raises(MemoryError):
+        running(np.zeros(1, np.float32), 2**57)

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.jit import kernel
+from pointcloud_manifold.ops.runtime.simd import zeros
 
 #: Places within a cell are rounded to 2^4 phases. The smallest blocks have 2^2 cells a side.
 _PHASES, _BLOCK_SHIFT = 16, 6
@@ -24,7 +25,7 @@ _CIRCLE = np.exp(1j * np.outer(_TURNS, [1, 2])).view(float).astype(np.float32)
 _COLUMNS = 13
 #: Blocks repeat after eight, and are numbered so that each run of eight forms a larger block.
 _ORDER = np.array([0, 1, 8, 9, 64, 65, 72, 73])
-_SIZES = 4
+_SIZES, _BLOCKS = 4, 8**3
 #: Aligned points exceed random ones by this many standard deviations, and by this share of pairs.
 _DEVIATIONS, _SHARE = 4.0, 0.05**2
 
@@ -40,10 +41,10 @@ def is_aligned(clouds: Tensor, spacing: float) -> NDArray:
     return np.asarray(aligned.any((1, 2)))
 
 
-@jit(no_cfunc_wrapper=True)
+@kernel
 def _square_sums(clouds: NDArray, scale: float, squares: NDArray) -> None:
     """Add the squares of the blocks' sums to `squares` ``(B, _SIZES, _COLUMNS)``."""
-    sums, phases = np.zeros((8 ** (_SIZES - 1), _COLUMNS)), np.empty(3, np.uint64)
+    sums, phases = zeros((_BLOCKS, _COLUMNS), np.float64), zeros((3,), np.uint64)
     for cloud in range(len(clouds)):
         for point in range(clouds.shape[1]):
             block = 0

@@ -86,24 +86,17 @@ def _run(
     )
     shape = (grid.windows(dim), grid.spans(dim))
     table = window_table(grid, dim, fields.dtype)
-    args = (
-        points,
-        fields,
-        weights,
-        pull,
-        split,
-        grid.spacing,
-        shape,
-        table,
-        tuple(jobs),
-        max_bytes,
-    )
-    run, empty = functools.partial(run_jobs, *args, outputs), np.empty(0, fields.dtype)
+    # These factors bring each direction's integrand near one, so that its square fits in float32.
+    scales = 1 / (np.einsum("bmnd,bmnd->bm", fields, fields, dtype=np.float64) + 1e-36)
+    inputs = points, fields, scales, weights, pull, split
+    lattice = grid.spacing, shape, table, max_bytes
+    run = functools.partial(run_jobs, inputs, lattice, tuple(jobs), outputs)
+    empty = np.empty(0, fields.dtype)
     per_visit = (m // 2 + 1) * (4e-8 + 2e-10 * math.prod(shape[0]))
     if n_points * per_visit > MAX_SECONDS:
         _run_long_jobs(run, np.diff(jobs.bounds) * per_visit, pull, empty)
     seconds = n_entries * (1 + pull) * per_visit
-    parallel_for(lambda begin, end: run(begin, end, (0, 2, 1), empty), n_jobs, seconds)
+    parallel_for(functools.partial(run, (0, 2, 1, empty)), n_jobs, seconds)
     return outputs
 
 
@@ -112,13 +105,15 @@ def _run_long_jobs(run: Callable[..., int], seconds: NDArray, pull: bool, empty:
 
     def take(stage: tuple[int, int, int], group: list, memories: list, i: int, j: int) -> None:
         for k in range(i, j):
-            run(group[k], group[k] + 1, stage, memories[k])
+            run((*stage, memories[k]), group[k], group[k] + 1)
 
     jobs, size = np.flatnonzero(seconds > MAX_SECONDS).tolist(), torch.get_num_threads()
     for first in range(0, len(jobs), size):
         group = jobs[first : first + size]
         n_steps = math.ceil(seconds[group].max() / MAX_SECONDS)
-        memories = [np.zeros(run(x, x + 1, (0, 0, n_steps), empty), empty.dtype) for x in group]
+        sizes = (run((0, 0, n_steps, empty), job, job + 1) for job in group)
+        # Unlike NumPy, torch aligns its memory for vectors.
+        memories = [torch.from_numpy(empty).new_zeros(size).numpy() for size in sizes]
         for step in range(n_steps * (1 + pull)):
             task = functools.partial(take, (step, step + 1, n_steps), group, memories)
             parallel_for(task, len(group), seconds[group].sum() / n_steps)

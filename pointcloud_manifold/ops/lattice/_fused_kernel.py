@@ -36,6 +36,7 @@ from pointcloud_manifold.ops.runtime.simd import (
     stack,
     store,
     sums,
+    zeros,
 )
 from pointcloud_manifold.ops.runtime.simd_math import sqrt
 
@@ -48,7 +49,7 @@ _SMALL = 1e-12
 @inline
 def _number_tiles(first: Any, slots: Any, low: Any, box: Any, shape: Any, tile_size: int) -> int:
     """Give each touched tile of `box` a place in the field; all others share place 0."""
-    directory = np.zeros(box[0] * box[1] * box[2], np.int64)
+    directory = zeros((box[0] * box[1] * box[2],), np.int64)
     (windows, spans), n_tiles = shape, 1
     for entry in range(len(first)):
         slot = 0
@@ -76,41 +77,48 @@ def _number_tiles(first: Any, slots: Any, low: Any, box: Any, shape: Any, tile_s
 
 
 @inline
-def _find_homes(first: NDArray, extremes: NDArray) -> tuple[NDArray, NDArray, NDArray]:
-    """Group the entries by their first tile, within the `extremes` ``(2, 3)`` of those.
+def _find_homes(first: NDArray, home: Any, sides: Any) -> tuple[NDArray, NDArray, NDArray]:
+    """Group the entries by their first tile, which lies in a box of these `sides` from `home` on.
 
     Returns each entry's group, each group's furthest first nodes, and the entries sorted by group.
     In that order, consecutive points touch the same tiles, which are still in the cache.
     """
     count, n_homes = len(first), 0
-    sides = (extremes[1, 1] - extremes[0, 1] + 1, extremes[1, 2] - extremes[0, 2] + 1)
-    directory = np.zeros((extremes[1, 0] - extremes[0, 0] + 1) * sides[0] * sides[1], np.int32)
-    homes, order = np.empty(count, np.uint64), np.empty(count, np.uint64)
-    furthest, ends = np.empty((count, 3), np.int64), np.zeros(count + 1, np.int64)
+    directory = zeros((sides[0] * sides[1] * sides[2],), np.int64)
+    homes, order = zeros((count,), np.int64), zeros((count,), np.int64)
+    furthest, ends = zeros((count, 3), np.int64), zeros((count + 1,), np.int64)
     for entry in range(count):
-        key = ((first[entry, 0] >> 3) - extremes[0, 0]) * sides[0]
-        key = (key + (first[entry, 1] >> 3) - extremes[0, 1]) * sides[1]
-        key += (first[entry, 2] >> 3) - extremes[0, 2]
+        key = 0
+        for axis in range(3):
+            key = key * sides[axis] + (first[entry, axis] >> 3) - home[axis]
         if directory[key] == 0:
             for axis in range(3):
                 furthest[n_homes, axis] = first[entry, axis]
             n_homes += 1
             directory[key] = n_homes
-        homes[entry] = home = np.uint64(directory[key] - 1)
+        homes[entry] = group = np.uint64(directory[key] - 1)
         ends[directory[key]] += 1
         for axis in range(3):
-            furthest[home, axis] = max(furthest[home, axis], first[entry, axis])
+            furthest[group, axis] = max(furthest[group, axis], first[entry, axis])
     for index in range(n_homes):
         ends[index + 1] += ends[index]
     for entry in range(count):
-        order[ends[homes[entry]]] = entry
-        ends[homes[entry]] += 1
-    return homes.view(np.int64), furthest[:n_homes], order.view(np.int64)
+        group = np.uint64(homes[entry])
+        order[ends[group]] = entry
+        ends[group] += 1
+    return homes, furthest[:n_homes], order
 
 
 @inline
 def _channel(tile: Any, channel: int, n_rows: int) -> Any:
     return advance(tile, (channel >> 1) * n_rows * WIDE + (channel & 1) * LANES)
+
+
+@inline
+def _add_powers(powers: Any, channel: int, total: Any, squares: Any, scale: float) -> None:
+    """Add up the sum of a field, and the sum of the squares of `scale` times that field."""
+    powers[0, channel] += sums(total)[0] * scale
+    powers[1, channel] += sums(squares)[0]
 
 
 @inline
@@ -136,13 +144,10 @@ def _integrate_tile(
             scaled, p = product * scale + _SMALL, p + _SMALL
             total, squares = total + product, squares + scaled * scaled
             p_total, p_squares = p_total + p, p_squares + p * p
-        own = sums(total)[0]
-        gram[a, a] += own
-        powers[0, a + 1] += own
-        powers[1, a + 1] += sums(squares)[0] / scales[a] / scales[a]
+        gram[a, a] += sums(total)[0]
+        _add_powers(powers, a + 1, total, squares, scales[a])
         if a == 0:
-            powers[0, 0] += sums(p_total)[0]
-            powers[1, 0] += sums(p_squares)[0]
+            _add_powers(powers, 0, p_total, p_squares, 1.0)
         for b in range(a):
             q, total = _channel(tile, b + 1, n_rows), zero
             for row in range(n_rows):
@@ -174,31 +179,14 @@ def _compare_tile(tile: Any, n_rows: int, gram: Any, powers: Any, weight: float)
         store(tile, row, factor * q)
         store(tile, row + LANES, factor * p * -1.0)
     gram[0, 0] += sums(total)[0]
-    powers[0, 0] += sums(p_total)[0]
-    powers[1, 0] += sums(p_squares)[0]
-    powers[0, 1] += sums(total)[0]
-    powers[1, 1] += sums(squares)[0]
+    _add_powers(powers, 0, p_total, p_squares, 1.0)
+    _add_powers(powers, 1, total, squares, 1.0)
 
 
 @inline
-def _scales(vectors: NDArray, points: NDArray) -> NDArray:
-    """Return factors that bring each direction's integrand near one, so that its square fits."""
-    scales = np.empty(len(vectors))
-    for a in range(len(vectors)):
-        total, field, dim = 1e-36, address(vectors[a]), vectors.shape[2]
-        for point in points:
-            square = 0.0
-            for index in range(point * dim, (point + 1) * dim):
-                square += np.float64(field[index]) ** 2
-            total += square
-        scales[a] = 1 / total
-    return scales
-
-
-@inline
-def _set_pair(cube: Any, vectors: Any, point: int, plane: int, split: int) -> None:
+def _set_pair(cube: Any, vectors: Any, point: Any, plane: int, split: int, dim: int) -> None:
     """Write the coefficients of a point's channels ``2 plane`` and ``2 plane + 1``."""
-    m, n_points, dim = vectors.shape
+    m, n_points, _ = vectors.shape
     low, high = 1.0 if plane == 0 else 0.0, 0.0
     if split:
         low, high = (1 / split, 0.0) if point < split else (0.0, 1 / (n_points - split))
@@ -211,11 +199,9 @@ def _set_pair(cube: Any, vectors: Any, point: int, plane: int, split: int) -> No
 
 
 @inline
-def _add_gradients(
-    cube: Any, moments: Any, plane: int, entry: int, d_cloud: Any, d_vectors: Any
-) -> None:
+def _add_gradients(cube: Any, moments: Any, plane: int, entry: Any, outputs: Any, dim: int) -> None:
     """Add a point's gradients: moving it along an axis raises that axis's Hermite degree."""
-    m, _, dim = d_vectors.shape
+    d_cloud, d_vectors = outputs
     for axis in range(3):
         column, unit = axis + dim - 3, at(axis == 0, axis == 1, axis == 2)
         if column >= 0:
@@ -227,7 +213,7 @@ def _add_gradients(
             low, high = sums(load(moments, unit))
             if plane > 0:
                 d_vectors[2 * plane - 1, entry, column] = low
-            if 2 * plane < m:
+            if 2 * plane < len(d_vectors):
                 d_vectors[2 * plane, entry, column] = high
 
 
@@ -246,8 +232,10 @@ def _visit(
     (first, offset, homes, slots, order), (points, vectors) = placed, sources
     weights = stack(field, WEIGHTS_SIZE)
     cube, moments = stack(field, CUBE_SIZE), stack(field, CUBE_SIZE)
-    plane_size = TILE ** (vectors.shape[2] - 1) * WIDE
-    for entry in order:
+    dim = 1 + (shape[0][0] > 1) + (shape[0][1] > 1)  # This is a constant if `shape` is.
+    plane_size = WIDE << 3 * (dim - 1)
+    for index in order:
+        entry, point = np.uint64(index), np.uint64(points[index])  # These need no test of sign.
         start = (first[entry, 0] & 7, first[entry, 1] & 7, first[entry, 2] & 7)
         shift = (offset[entry, 0], offset[entry, 1], offset[entry, 2])
         under = advance(address(slots), homes[entry] * slots.shape[1])
@@ -256,112 +244,104 @@ def _visit(
             channels = advance(field, plane * plane_size)
             if gathering:
                 gather_point(channels, under, start, shape, weights, moments, 2)
-                _set_pair(cube, vectors, points[entry], plane, split)
-                _add_gradients(cube, moments, plane, entry, outputs[0], outputs[1])
+                _set_pair(cube, vectors, point, plane, split, dim)
+                _add_gradients(cube, moments, plane, entry, outputs, dim)
             else:
-                _set_pair(cube, vectors, points[entry], plane, split)
+                _set_pair(cube, vectors, point, plane, split, dim)
                 spread_point(channels, under, start, shape, weights, cube, 1)
+
+
+@inline
+def _run_job(job: int, inputs: Any, lattice: Any, jobs: Any, outputs: Any, pacing: Any) -> int:
+    """Place a job's points among the tiles, and take the steps that `pacing` asks for."""
+    clouds, vectors, scales, mix, pull, split = inputs
+    spacing, shape, table, max_bytes = lattice
+    owners, bounds, sources, entries, lows, highs = jobs
+    done, gram, powers, d_cloud, d_vectors = outputs
+    (step, stop, n_steps, kept), (windows, spans) = pacing, shape
+    _, m, _, dim = vectors.shape
+    n_rows = 1 << 3 * (dim - 1)
+    tile_size = (m // 2 + 1) * n_rows * WIDE
+    owner, count = owners[job], bounds[job + 1] - bounds[job]
+    points = entries[sources[job] : sources[job] + count]
+    first, offset = zeros((count, 3), np.int64), zeros((count, 3), table.dtype)
+    # The box of the points' first tiles, and that of all tiles of the job.
+    home, sides = stack(address(first), 3), stack(address(first), 3)
+    low, box, volume = stack(address(first), 3), stack(address(first), 3), 1.0
+    for axis in range(3):
+        home[axis], sides[axis], low[axis], box[axis] = 0, 1, 0, 1
+    for axis in range(3 - dim, 3):
+        least, most = 2**62, -(2**62)
+        for entry in range(count):  # Grid.locate
+            position = clouds[owner, points[entry], axis + dim - 3] / spacing
+            position += PHASE + 1 - windows[axis] / 2
+            node = math.floor(position)
+            first[entry, axis], offset[entry, axis] = node, (position - node - 0.5) * spacing
+            least, most = min(least, node), max(most, node)
+        home[axis], sides[axis] = least >> 3, (most >> 3) - (least >> 3) + 1
+        low[axis] = max(least >> 3, lows[job, axis])
+        box[axis] = min((most >> 3) + spans[axis], highs[job, axis]) - low[axis]
+        volume *= box[axis]
+    if volume > _MAX_BOX:
+        return 0
+    homes, furthest, order = _find_homes(first, home, sides)
+    slots = zeros((len(furthest), spans[0] * spans[1] * spans[2]), np.int64)
+    n_tiles = _number_tiles(furthest, slots, low, box, shape, tile_size)
+    if n_tiles * tile_size * table.itemsize > max_bytes:
+        return 0
+
+    size = (n_tiles + 1) * tile_size
+    if n_steps > 1 and len(kept) == 0:
+        return size
+    memory = kept if n_steps > 1 else zeros((size,), table.dtype)
+    field, ratios = address(memory), advance(address(memory), n_tiles * tile_size)
+    since, until = step * count // n_steps, stop * count // n_steps
+    placed = (first, offset, homes, slots, order[since:until])
+    results = (d_cloud[bounds[job] :], d_vectors[:, bounds[job] :])
+    given = (points, vectors[owner])
+    # The coarse lattice's sizes are passed as constants, for which the compiler unrolls the loops.
+    usual, unrolled = windows[0] == TILE, ((TILE, TILE, TILE), (2, 2, 2))
+    if usual:
+        _visit(field, placed, unrolled, table, given, split, results, False)
+    else:
+        _visit(field, placed, shape, table, given, split, results, False)
+    if step < n_steps <= stop:
+        for index in range(tile_size):
+            field[index] = 0
+        totals, weights = (gram[job], powers[job], scales[owner]), mix[owner]
+        for tile in range(1, n_tiles):
+            here = advance(field, tile * tile_size)
+            if split:
+                _compare_tile(here, n_rows, totals[0], totals[1], weights[0, 0])
+            elif m == 1:  # As a constant, it removes the inner loops.
+                _integrate_tile(here, n_rows, 1, ratios, totals, weights, pull)
+            else:
+                _integrate_tile(here, n_rows, m, ratios, totals, weights, pull)
+    placed = (first, offset, homes, slots, order[max(since - count, 0) : max(until - count, 0)])
+    if pull and usual:
+        _visit(field, placed, unrolled, table, given, split, results, True)
+    elif pull:
+        _visit(field, placed, shape, table, given, split, results, True)
+    # This last use keeps `memory` alive until here.
+    done[job] = len(memory) > 0 and stop >= n_steps * (1 + pull)
+    return 0
 
 
 @kernel
 def run_jobs(
-    clouds: NDArray,
-    vectors: NDArray,
-    mix: NDArray,
-    pull: bool,
-    split: int,
-    spacing: float,
-    shape: Any,
-    table: NDArray,
-    jobs: Any,
-    max_bytes: int,
-    outputs: Any,
-    begin: int,
-    end: int,
-    stage: tuple[int, int, int],
-    kept: NDArray,
+    inputs: Any, lattice: Any, jobs: Any, outputs: Any, pacing: Any, begin: int, end: int
 ) -> int:
-    """Run the jobs `begin` to `end` of a `Jobs`, and mark those that fit in `max_bytes` as done.
+    """Run the jobs `begin` to `end` of a `Jobs`, and mark those that fit in memory as done.
 
-    The outputs are, for each job, a Gram matrix and the sums of its integrands and of their
-    squares, and both gradients for each of its entries.
+    `_fused._run` assembles the arguments. The outputs are, for each job, a Gram matrix and the sums
+    of its scaled integrands and of their squares, and both gradients for each of its entries.
 
     So that Ctrl-C is noticed, a job has ``2 n`` steps: n that spread its points, then n that gather
-    them. For ``stage = (i, j, n)``, this call takes those from i up to j. If n is above one, the
-    field lives in `kept` between calls, and a call with an empty `kept` only returns its size.
+    them. For ``pacing = (i, j, n, kept)``, this call takes those from i up to j. If n is above one,
+    the field lives in `kept` between calls, and a call with an empty `kept` only returns its size.
     """
-    owners, bounds, sources, entries, lows, highs = jobs
-    done, gram, powers, d_cloud, d_vectors = outputs
-    step, stop, n_steps = stage
-    windows, spans = shape
-    _, m, _, dim = vectors.shape
-    n_rows = TILE ** (dim - 1)
-    tile_size = (m // 2 + 1) * n_rows * WIDE
+    size = 0
     for job in range(begin, end):
-        if done[job]:
-            continue
-        owner, count = owners[job], bounds[job + 1] - bounds[job]
-        points = entries[sources[job] : sources[job] + count]
-        first, offset = np.zeros((count, 3), np.int64), np.zeros((count, 3), table.dtype)
-        low, box = np.zeros(3, np.int64), np.ones(3, np.int64)
-        extremes, volume = np.zeros((2, 3), np.int64), 1.0
-        for axis in range(3 - dim, 3):
-            least, most = 2**62, -(2**62)
-            for entry in range(count):  # Grid.locate
-                position = clouds[owner, points[entry], axis + dim - 3] / spacing
-                position += PHASE + 1 - windows[axis] / 2
-                node = math.floor(position)
-                first[entry, axis], offset[entry, axis] = node, (position - node - 0.5) * spacing
-                least, most = min(least, node), max(most, node)
-            extremes[0, axis], extremes[1, axis] = least >> 3, most >> 3
-            low[axis] = max(least >> 3, lows[job, axis])
-            box[axis] = min((most >> 3) + spans[axis], highs[job, axis]) - low[axis]
-            volume *= box[axis]
-        if volume > _MAX_BOX:
-            continue
-        homes, furthest, order = _find_homes(first, extremes)
-        slots = np.empty((len(furthest), spans[0] * spans[1] * spans[2]), np.int64)
-        # The usual sizes are passed as constants, for which the compiler unrolls the loops.
-        usual = windows[0] == TILE and windows[1] == TILE
-        unrolled = ((TILE, TILE, TILE), (2, 2, 2))
-        if usual:
-            n_tiles = _number_tiles(furthest, slots, low, box, unrolled, tile_size)
-        else:
-            n_tiles = _number_tiles(furthest, slots, low, box, shape, tile_size)
-        if n_tiles * tile_size * table.itemsize > max_bytes:
-            continue
-
-        size = (n_tiles + 1) * tile_size + WIDE
-        if n_steps > 1 and len(kept) == 0:
-            return size
-        memory = kept if n_steps > 1 else np.zeros(size, table.dtype)
-        field = advance(address(memory), -(np.int64(memory.ctypes.data) // table.itemsize) % WIDE)
-        ratios = advance(field, n_tiles * tile_size)
-        since, until = step * count // n_steps, stop * count // n_steps
-        placed = (first, offset, homes, slots, order[since:until])
-        results = (d_cloud[bounds[job] :], d_vectors[:, bounds[job] :])
-        given = (points, vectors[owner])
-        if usual:
-            _visit(field, placed, unrolled, table, given, split, results, False)
-        else:
-            _visit(field, placed, shape, table, given, split, results, False)
-        if step < n_steps <= stop:
-            for index in range(tile_size):
-                field[index] = 0
-            totals, weights = (gram[job], powers[job], _scales(vectors[owner], points)), mix[owner]
-            for tile in range(1, n_tiles):
-                here = advance(field, tile * tile_size)
-                if split:
-                    _compare_tile(here, n_rows, gram[job], powers[job], weights[0, 0])
-                elif m == 1:
-                    _integrate_tile(here, n_rows, 1, ratios, totals, weights, pull)
-                else:
-                    _integrate_tile(here, n_rows, m, ratios, totals, weights, pull)
-        placed = (first, offset, homes, slots, order[max(since - count, 0) : max(until - count, 0)])
-        if pull and usual:
-            _visit(field, placed, unrolled, table, given, split, results, True)
-        elif pull:
-            _visit(field, placed, shape, table, given, split, results, True)
-        # This last use keeps `memory` alive until here.
-        done[job] = len(memory) > 0 and stop >= n_steps * (1 + pull)
-    return 0
+        if not outputs[0][job]:
+            size = _run_job(job, inputs, lattice, jobs, outputs, pacing)
+    return size

@@ -78,6 +78,7 @@ class Tiles:
     offset: Tensor  #: (N, 3) the point's offset from the middle of its window
     slots: Tensor  #: (N, prod(spans)) the tiles under the window
     owner: Tensor  #: (T,) the cloud that each tile belongs to
+    places: Tensor  #: (T, 3) each tile's position on the lattice
 
     def by_cloud(self, values: Tensor) -> Tensor:
         """Sum `values` ``(T, ...)`` over each cloud's tiles."""
@@ -101,4 +102,6 @@ class Tiles:
         )
         tiles, slots = label_rows((homes[:, None] + steps).flatten(0, 1), static)
         slots = slots.view(len(homes), -1)[home]
-        return cls(grid, dim, n_clouds, first % TILE, offset.to(dtype), slots, tiles[:, 0])
+        return cls(
+            grid, dim, n_clouds, first % TILE, offset.to(dtype), slots, tiles[:, 0], tiles[:, 1:]
+        )

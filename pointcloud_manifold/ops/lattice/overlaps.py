@@ -21,7 +21,7 @@ from torch import Tensor
 from pointcloud_manifold._progress import progress
 from pointcloud_manifold.ops.lattice._grid import TILE, Grid, Tiles, label_rows
 from pointcloud_manifold.ops.lattice._transfer import spread
-from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.jit import kernel
 from pointcloud_manifold.ops.runtime.threads import for_each
 
 #: The memory for the roots of a block of rows, and of columns. Both are far more than an ordinary
@@ -39,7 +39,7 @@ class _Block(NamedTuple):
     """The T tiles of several consecutive clouds, in the clouds' order."""
 
     owners: Tensor  #: (T,) the cloud of each tile
-    places: Tensor  #: (T, D) its position on the lattice
+    places: Tensor  #: (T, 3) its position on the lattice
     roots: Tensor  #: (T, TILE ** D) the square roots of its nodes' masses
 
     def count_pairs(self, other: "_Block") -> float:
@@ -145,12 +145,7 @@ def _masses(
     masses = field.index_select(0, kept).div_(sums.sum())
     # Processors are slow on subnormal numbers, so no product of two roots may come near one.
     torch.threshold_(masses, math.sqrt(torch.finfo(masses.dtype).tiny), 0)
-    # Find any window that lies over each tile. The tile is some steps from that window's first.
-    slots, spans = tiles.slots.flatten(), grid.spans(tiles.dim)[-tiles.dim :]
-    entries = torch.empty_like(tiles.owner).scatter_(0, slots, torch.arange(len(slots)))[kept]
-    points, *steps = np.unravel_index(entries.numpy(), (len(cloud), *spans))
-    homes = grid.locate(cloud[points])[0] // TILE
-    return homes + torch.from_numpy(np.column_stack(steps)), masses
+    return tiles.places[kept], masses
 
 
 def _add_products(result: Tensor, rows: _Block, columns: _Block) -> None:
@@ -176,7 +171,7 @@ def _add_products(result: Tensor, rows: _Block, columns: _Block) -> None:
                 _add_at(out, left_owners[i + top :], right_owners[j + skip :], products.numpy())
 
 
-@jit()
+@kernel
 def _add_at(out: NDArray, rows: NDArray, columns: NDArray, values: NDArray) -> None:
     for i in range(values.shape[0]):
         row = out[rows[i]]

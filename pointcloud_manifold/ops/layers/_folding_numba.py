@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.jit import inline, jit, kernel
 from pointcloud_manifold.ops.runtime.simd import (
     LINE,
     address,
@@ -22,6 +22,7 @@ from pointcloud_manifold.ops.runtime.simd import (
     load_line,
     store,
     where_less,
+    zeros,
 )
 from pointcloud_manifold.ops.runtime.simd_integer import bits_at_most, lowest_bit
 
@@ -29,7 +30,7 @@ from pointcloud_manifold.ops.runtime.simd_integer import bits_at_most, lowest_bi
 WORD = 64
 
 
-@jit()
+@inline
 def _switches(
     points: np.ndarray, first: np.ndarray, ends: np.ndarray, switched: np.ndarray
 ) -> None:
@@ -39,19 +40,19 @@ def _switches(
     point i ends at ``ends[i + 1]``. A NaN counts as on, and so reaches the output.
     """
     width, lanes, rows = first.shape[1], LINE // first.itemsize, address(first)
-    are_off, count = np.full(width // WORD, -1, np.int64), 0
+    are_on, count = zeros((width // WORD,), np.int64), 0
     zero = full(load_line(rows, 0), 0)
     ends[0] = 0
     for i in range(len(points)):
         x, y, z = points[i, 0], points[i, 1], points[i, 2]
-        for word in range(len(are_off)):
+        for word in range(len(are_on)):
             off = 0
             for shift in range(0, WORD, lanes):
                 at = advance(rows, word * WORD + shift)
                 value = load_line(at, 3 * width) + load_line(at, 0) * x
                 value = value + load_line(at, width) * y + load_line(at, 2 * width) * z
                 off |= bits_at_most(value, zero) << shift
-            changed, are_off[word] = off ^ are_off[word], off
+            changed, are_on[word] = ~off ^ are_on[word], ~off
             while changed:
                 bit = lowest_bit(changed)
                 switched[count] = 2 * (word * WORD + bit) + (off >> bit & 1)
@@ -60,16 +61,16 @@ def _switches(
         ends[i + 1] = count
 
 
-@jit()
+@inline
 def _workspace(points: np.ndarray, first: np.ndarray) -> tuple[Any, Any, Any, Any]:
     """Allocate the outputs of `_switches` and `_with_both_signs`, and three lines per point."""
     n_points, width = points.shape[1], first.shape[2]
-    ends, switched = np.empty(n_points + 1, np.uint32), np.empty(n_points * width, np.uint32)
-    lines = np.empty((n_points, 3, LINE // points.itemsize), points.dtype)
-    return ends, switched, np.empty((2 * width, 4), points.dtype), lines
+    ends, switched = zeros((n_points + 1,), np.uint32), np.empty(n_points * width, np.uint32)
+    lines = zeros((n_points, 3, LINE // points.itemsize), points.dtype)
+    return ends, switched, zeros((2 * width, 4), points.dtype), lines
 
 
-@jit()
+@inline
 def _with_both_signs(first: np.ndarray, signed: np.ndarray) -> None:
     """Write unit u's coefficients to row ``2 u``, and their negatives to row ``2 u + 1``."""
     for unit in range(first.shape[1]):
@@ -78,7 +79,7 @@ def _with_both_signs(first: np.ndarray, signed: np.ndarray) -> None:
             signed[2 * unit + 1, axis] = -first[axis, unit]
 
 
-@jit(forceinline=True)
+@inline
 def _switch(
     m: Any, start: int, stop: int, switched: Any, signed: Any, panel: Any, lanes: int
 ) -> Any:
@@ -91,7 +92,7 @@ def _switch(
     return x, y, z, one
 
 
-@jit(forceinline=True)
+@inline
 def _add(target: Any, index: int, line: Any) -> None:
     store(target, index, load_line(target, index) + line)
 
@@ -107,7 +108,7 @@ def _sum_lines(lines: np.ndarray, out: np.ndarray) -> None:
             out[i, axis] = total
 
 
-@jit()
+@kernel
 def fold(
     points: np.ndarray, first: np.ndarray, panels: np.ndarray, out: np.ndarray, start: int,
     stop: int,
@@ -140,10 +141,10 @@ def fold(
                     term = value * load_line(rest, (1 + axis) * lanes)
                     _add(address(lines), (3 * i + axis) * lanes, term)
         _sum_lines(lines, out[path])
-    switched[:1], signed[:1] = 0, 0  # Or Numba frees them while their pointers are in use.
+    switched[0], signed[0, 0] = 0, 0  # Or Numba frees them while their pointers are in use.
 
 
-@jit()
+@kernel
 def fold_backward(
     points: np.ndarray, first: np.ndarray, panels: np.ndarray, gradient: np.ndarray,
     grad_points: np.ndarray, grad_first: np.ndarray, grad_panels: np.ndarray, start: int,
@@ -155,9 +156,9 @@ def fold_backward(
     """
     n_points, width, lanes = points.shape[1], first.shape[2], LINE // points.itemsize
     ends, switched, signed, lines = _workspace(points, first)
-    grad_values = np.empty((n_points, lanes), points.dtype)
-    grad_terms = np.zeros((width, 4, lanes), points.dtype)
-    grad_units = np.empty_like(grad_terms)
+    grad_values = zeros((n_points, lanes), points.dtype)
+    grad_terms = zeros((width, 4, lanes), points.dtype)
+    grad_units = zeros((width, 4, lanes), points.dtype)
     for path in range(start, stop):
         own = first[path * len(first) // len(points)]
         _switches(points[path], own, ends, switched)
@@ -211,4 +212,5 @@ def fold_backward(
                 _add(grad_panel, unit * lanes, total)
         _sum_lines(lines, grad_points[path])
         _sum_lines(grad_units, grad_first[path])
-    grad_values[:1], grad_terms[:1] = 0, 0  # Or Numba frees them while their pointers are in use.
+    # Or Numba frees them while their pointers are in use.
+    grad_values[0, 0], grad_terms[0, 0, 0] = 0, 0

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.jit import jit, kernel
 from pointcloud_manifold.ops.runtime.simd import (
     WIDE,
     address,
@@ -11,8 +11,9 @@ from pointcloud_manifold.ops.runtime.simd import (
     load,
     store,
     where_less,
+    zeros,
 )
-from pointcloud_manifold.ops.runtime.simd_integer import integer_zeros, store_truncated
+from pointcloud_manifold.ops.runtime.simd_integer import integer_zeros
 
 
 @jit(fastmath={"contract"})
@@ -48,8 +49,8 @@ def pool_neighbors(
                     high_slot, high = where_less(high, larger, slot, high_slot), larger
                 store(result, c, low)
                 store(result, c + WIDE, high)
-                store_truncated(winners, c, low_slot)
-                store_truncated(winners, c + WIDE, high_slot)
+                store(winners, c, low_slot)
+                store(winners, c + WIDE, high_slot)
             for c in range(vectorized, width):
                 best, winner = values[near[0] * stride + c], 0
                 for j in range(1, k):
@@ -65,7 +66,7 @@ def pool_neighbors(
                 result[c] = total if total > 0 else slope * total
 
 
-@jit()
+@kernel
 def unpool_neighbors(
     gradient: np.ndarray, out: np.ndarray, slots: np.ndarray, graph: np.ndarray, slope: float,
     grad_values: np.ndarray, grad_centres: np.ndarray, centres: np.ndarray,
@@ -77,7 +78,7 @@ def unpool_neighbors(
     """
     n_points, width = out.shape[1:]
     slope, count = out.dtype.type(slope), 0
-    starts = np.empty(graph.shape[2], np.intp)
+    starts = zeros((graph.shape[2],), np.intp)
     for cloud in range(len(graph)):
         target = address(grad_values[cloud * n_points])
         for place in range(n_points * width):

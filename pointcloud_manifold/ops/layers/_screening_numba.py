@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.jit import inline, jit
 from pointcloud_manifold.ops.runtime.simd import WIDE, address, advance, full, load, store
 from pointcloud_manifold.ops.runtime.simd_integer import (
     add_pair_products,
     bits_at_most,
-    integer_max,
     integer_zeros,
     lowest_bit,
 )
+from pointcloud_manifold.ops.runtime.simd_math import most
 
 #: Channels and points of the tile of scores that is kept in registers.
 _PANEL, _ROWS = WIDE, 5
@@ -45,7 +45,7 @@ def round_weights(weight: np.ndarray) -> np.ndarray:
     return panels
 
 
-@jit(fastmath={"contract", "reassoc"})
+@inline
 def _round_points(points: np.ndarray, rounded: np.ndarray) -> bool:
     """Write the int16 form of `points`, or return False if their spread is not finite or near 0."""
     n_points, width = points.shape
@@ -69,7 +69,7 @@ def _round_points(points: np.ndarray, rounded: np.ndarray) -> bool:
     return True
 
 
-@jit()
+@inline
 def _score_panel(points: Any, n_rows: int, n_pairs: int, panel: Any, scores: Any) -> None:
     """Write the integer products of all rounded points with one panel of channels."""
     for first in range(0, n_rows, _ROWS):
@@ -105,7 +105,7 @@ def pool_screened(
         _score_panel(address(pairs), n_rows, n_pairs, address(panels[index]), address(scores))
         highest = load(address(scores), 0)
         for i in range(1, n_points):
-            highest = integer_max(highest, load(address(scores), i * _PANEL))
+            highest = most(highest, load(address(scores), i * _PANEL))
         store(address(floors), 0, highest)
         floors -= margin
         floor, first = load(address(floors), 0), index * _PANEL

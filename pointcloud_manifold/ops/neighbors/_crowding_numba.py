@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.jit import kernel
 
 
-@jit()
+@kernel
 def drop_crowded(
     heap: np.ndarray,
     keys: np.ndarray,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pointcloud_manifold.ops.neighbors._packet_tree import BOX, LEAF
 from pointcloud_manifold.ops.runtime.jit import inline, kernel
+from pointcloud_manifold.ops.runtime.simd import zeros
 
 #: How many coordinates one call may read. Python notices Ctrl-C only between calls.
 _BUDGET = 2**25
@@ -46,7 +47,8 @@ def pick(
     """
     leaves, rows, nodes, spans = tree
     n_leaves, dim, _ = leaves.shape
-    visited, point, squared = np.empty(2 * n_leaves, np.int64), np.empty(dim), np.empty(LEAF)
+    visited = zeros((2 * n_leaves,), np.int64)
+    point, squared = zeros((dim,), np.float64), zeros((LEAF,), np.float64)
     if count == 0:
         for node in range(2 * n_leaves - 1, 0, -1):
             _update_widest(node, spans, rows, gaps, widest)

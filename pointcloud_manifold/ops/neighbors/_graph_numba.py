@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pointcloud_manifold.ops.runtime.jit import jit
-from pointcloud_manifold.ops.runtime.simd import WIDE, address, full, load, store, where_less
+from pointcloud_manifold.ops.runtime.jit import inline, jit, kernel
+from pointcloud_manifold.ops.runtime.simd import WIDE, address, full, load, store, zeros
 from pointcloud_manifold.ops.runtime.simd_integer import (
     bits_at_most,
     count_bits,
@@ -18,6 +18,7 @@ from pointcloud_manifold.ops.runtime.simd_integer import (
     lowest_bit,
     tally_less,
 )
+from pointcloud_manifold.ops.runtime.simd_math import least
 
 #: The comparisons of this many entries are the bits of one integer.
 _WORD = 64
@@ -42,7 +43,7 @@ def from_coordinates(columns: np.ndarray, first: int, graph: np.ndarray) -> None
             _select(row, n_points, first + i, graph[cloud, i], floats, integers, n_groups)
 
 
-@jit()
+@kernel
 def from_products(products: np.ndarray, halves: np.ndarray, first: int, graph: np.ndarray) -> None:
     """Fill `graph` likewise from inner products ``(B, m, n)`` and halved squared norms."""
     n_points = halves.shape[1]
@@ -54,19 +55,20 @@ def from_products(products: np.ndarray, halves: np.ndarray, first: int, graph: n
             _select(row, n_points, first + i, graph[cloud, i], floats, integers, n_groups)
 
 
-@jit()
+@inline
 def _workspace(like: np.ndarray, n_points: int, k: int) -> tuple[Any, Any, Any, int]:
     """Return a row padded to whole words and groups, scratch space, and the number of groups."""
     n_groups = 2 * WIDE
     while 4 * n_groups < 5 * k:
         n_groups *= 2
     size = n_points + -n_points % max(n_groups, _WORD)
-    row = np.full(size, np.inf, like.dtype)
-    spare = size + _WORD
-    return row, np.zeros(spare, like.dtype), np.zeros((3, spare), np.int32), n_groups
+    row, spare = zeros((size,), like.dtype), size + _WORD
+    for j in range(n_points, size):
+        row[j] = np.inf
+    return row, zeros((spare,), like.dtype), zeros((3, spare), np.int32), n_groups
 
 
-@jit()
+@inline
 def _count_smaller(values: Any, count: int, ranks: Any) -> None:
     """Write, for each of `count` values, how many of them are smaller."""
     for start in range(0, count, WIDE):
@@ -77,14 +79,14 @@ def _count_smaller(values: Any, count: int, ranks: Any) -> None:
         store(ranks, start, smaller)
 
 
-@jit()
+@inline
 def _bound(row: Any, size: int, k: int, minima: Any, ranks: Any, n_groups: int) -> Any:
     """Return a value that at least k entries of the row do not exceed, unless some are NaN."""
     for group in range(0, n_groups, 2 * WIDE):
         low = high = full(load(row, 0), np.inf)
         for start in range(group, size, n_groups):
             these, those = load(row, start), load(row, start + WIDE)
-            low, high = where_less(these, low, these, low), where_less(those, high, those, high)
+            low, high = least(these, low), least(those, high)
         store(minima, group, low)
         store(minima, group + WIDE, high)
     _count_smaller(minima, n_groups, ranks)
@@ -98,7 +100,7 @@ def _bound(row: Any, size: int, k: int, minima: Any, ranks: Any, n_groups: int) 
     return minima[found]
 
 
-@jit()
+@inline
 def _candidates(row: Any, size: int, bound: Any, places: Any) -> int:
     """Write where the row is at most `bound`, and return how often it is."""
     limit, count = full(load(row, 0), bound), 0
@@ -118,7 +120,21 @@ def _candidates(row: Any, size: int, bound: Any, places: Any) -> int:
     return count
 
 
-@jit()
+@inline
+def _sort(values: Any, places: Any, count: int) -> None:
+    """Shellsort `values`, and move `places` along. Numba takes seconds to compile its own sort."""
+    gap = count
+    while gap > 1:
+        gap = gap // 3 + 1 if gap > 2 else 1
+        for j in range(gap, count):
+            value, place, i = values[j], places[j], j
+            while i >= gap and values[i - gap] > value:
+                values[i], places[i] = values[i - gap], places[i - gap]
+                i -= gap
+            values[i], places[i] = value, place
+
+
+@inline
 def _select(
     scores: np.ndarray,
     n_points: int,
@@ -142,9 +158,9 @@ def _select(
         for j in range(k):
             nearest[j] = (own + j) % n_points
     elif count > _MAX_COUNTED:
-        order = np.argsort(floats[:count], kind="mergesort")
+        _sort(values, places, count)
         for j in range(k):
-            nearest[j] = places[order[j]]
+            nearest[j] = places[j]
     else:
         _count_smaller(values, count, ranks)
         for j in range(count):

@@ -51,12 +51,13 @@ def search(queries: Trees, targets: Trees) -> NDArray:
     clearances = np.empty(targets.nodes.shape[:2], centres.dtype)
     shrink = 1 - 8 * dim * float(np.finfo(centres.dtype).eps)  # More than the bound's rounding.
     _find_clearances(queries.nodes, targets.leaves, targets.spans, shrink, centres, clearances)
+    other_dim = None if dim == 3 else dim  # None compiles a variant whose loops are unrolled.
     step = max(1, _WORST_CASE // (LEAF * targets.leaves[0].size))
 
     def task(start: int, stop: int) -> None:
         for begin in range(start, stop, step):
             end = min(begin + step, stop)
-            _search(queries[:4], targets[:4], centres, clearances, nearest, begin, end)
+            _search(queries[:4], targets[:4], centres, clearances, nearest, other_dim, begin, end)
 
     parallel_for(task, n_clouds * n_packets, seconds=1e-8 * dim * nearest.size)
     return nearest
@@ -80,7 +81,8 @@ def _find_clearances(
         box, points, radius = query_nodes[cloud, 1, BOX:], address(leaves[cloud]), 0.0
         for axis in range(dim):
             centres[cloud, axis] = (box[axis] + box[dim + axis]) / 2
-            radius += (box[dim + axis] - box[axis]) ** 2 / 4
+            side = box[dim + axis] - box[axis]
+            radius += side * side / 4
         for node in range(2 * n_leaves - 1, 0, -1):
             if node < n_leaves:
                 squared = min(clearances[cloud, 2 * node], clearances[cloud, 2 * node + 1])
@@ -182,11 +184,16 @@ def _search(
     centres: NDArray,
     clearances: NDArray,
     nearest: NDArray,
+    other_dim: int | None,
     begin: int,
     end: int,
 ) -> None:
     leaves, rows, nodes, spans = targets
-    (_, n_leaves, dim, _), n_packets = leaves.shape, queries[0].shape[1]
+    n_leaves, n_packets, dim = (
+        leaves.shape[1],
+        queries[0].shape[1],
+        3 if other_dim is None else other_dim,
+    )
     lanes, record = stack(address(rows), LEAF), BOX + 2 * dim
     for job in range(begin, end):
         cloud, packet = job // n_packets, n_packets + job % n_packets
@@ -202,9 +209,6 @@ def _search(
             )
             centre = advance(address(centres), cloud * dim)
             ball = centre, advance(address(clearances), 2 * n_leaves * cloud)
-            if dim == 3:  # As a constant, it unrolls the loops.
-                store(lanes, 0, _walk(own, box, tree, ball, n_leaves, np.intp(3)))
-            else:
-                store(lanes, 0, _walk(own, box, tree, ball, n_leaves, dim))
+            store(lanes, 0, _walk(own, box, tree, ball, n_leaves, dim))
         for lane in range(LEAF):
             nearest[cloud, queries[1][cloud, first * LEAF + lane]] = lanes[lane]

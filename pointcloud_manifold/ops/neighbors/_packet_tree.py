@@ -23,6 +23,7 @@ from pointcloud_manifold.ops.runtime.simd import (
     lowest,
     store,
     where_less,
+    zeros,
 )
 from pointcloud_manifold.ops.runtime.simd_math import least, most
 from pointcloud_manifold.ops.runtime.threads import parallel_for
@@ -187,7 +188,7 @@ def _build(
     """Split nodes of the level that has `width` nodes, and with `descend` their subtrees too."""
     _, n_leaves, dim, _ = leaves.shape
     room = spans[width, 1] * LEAF
-    spare, spare_places = np.empty(room, leaves.dtype), np.empty(room, np.int32)
+    spare, spare_places = zeros((room,), leaves.dtype), zeros((room,), np.int32)
     keys, places = address(spare), address(spare_places)
     for job in range(begin, end):
         cloud, node = job // width, width + job % width
@@ -209,10 +210,7 @@ def _build(
                 record[CUT], record[AXIS] = cut, axis
                 n_pairs = _misplaced(keys, size, n_left, last, cut, places)
                 labels, right = advance(all_labels, first * LEAF), advance(places, n_left)
-                if dim == 3:  # As a constant, it unrolls the loops.
-                    _swap(points, labels, places, right, n_pairs, np.intp(3))
-                else:
-                    _swap(points, labels, places, right, n_pairs, dim)
+                _swap(points, labels, places, right, n_pairs, dim)
                 if descend:
                     node *= 2
                     continue
@@ -221,4 +219,4 @@ def _build(
             if node == top:
                 break
             node += 1
-    spare[:1], spare_places[:1] = 0, 0  # Or Numba frees them while the pointers are in use.
+    spare[0], spare_places[0] = 0, 0  # Or Numba frees them while the pointers are in use.

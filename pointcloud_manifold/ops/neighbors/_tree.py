@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.jit import kernel
+from pointcloud_manifold.ops.runtime.simd import zeros
 from pointcloud_manifold.ops.runtime.threads import parallel_for
 
 _MAX_LEAF_SIZE = 32
@@ -81,7 +82,7 @@ def _run(
     return found, counts
 
 
-@jit()
+@kernel
 def _search(
     start: int,
     stop: int,
@@ -99,10 +100,9 @@ def _search(
     """List the points within each limit or, with `shrink`, lower it to the nearest point's."""
     _, n_leaves, dim, leaf_size = leaves.shape
     width = found.shape[1]
-    stack = np.empty(64, np.int64)
-    gaps = np.empty(64, np.float64)
-    squared = np.empty(leaf_size, np.float64)
-    hits = np.empty(width + 1, np.int64)  # The last slot takes the overflow.
+    stack, gaps = zeros((64,), np.int64), zeros((64,), np.float64)
+    squared = zeros((leaf_size,), np.float64)
+    hits = zeros((width + 1,), np.int64)  # The last slot takes the overflow.
     for target in range(start, stop):
         cloud, limit, count = clouds[target], limits[target], 0
         stack[0], gaps[0], depth = 1, 0.0, 1

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold.ops.runtime import dispatch
-from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.jit import kernel
 from pointcloud_manifold.ops.runtime.operators import torch_op
 from pointcloud_manifold.ops.runtime.threads import parallel_for
 
@@ -53,7 +53,7 @@ def _fused(a: Tensor, b: Tensor, to_b: Tensor, to_a: Tensor) -> tuple[Tensor, tu
     return torch.from_numpy(total), (torch.from_numpy(dx), torch.from_numpy(dy))
 
 
-@jit()
+@kernel
 def _add_one_way(
     queries: NDArray,
     targets: NDArray,

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pointcloud_manifold.ops.neighbors.pairs import Pairs
-from pointcloud_manifold.ops.runtime.jit import inline, jit, kernel
+from pointcloud_manifold.ops.runtime.jit import inline, kernel
 from pointcloud_manifold.ops.runtime.simd import (
-    LANES,
     WIDE,
     address,
     advance,
@@ -25,6 +24,7 @@ from pointcloud_manifold.ops.runtime.simd import (
     load,
     store,
     sums,
+    zeros,
 )
 from pointcloud_manifold.ops.runtime.simd_math import at_least, exp, sqrt
 from pointcloud_manifold.ops.runtime.threads import parallel_for
@@ -227,9 +227,8 @@ def _run(nodes: Any, inputs: Any, block: Any, parts: Any, begin: int, end: int) 
     """Visit a block's anchors from `begin` to `end`."""
     _, m, dim = inputs[2].shape
     size = -(-block[1].shape[1] // WIDE) * (m + 1) * (dim + 1) * WIDE
-    memory = np.empty(3 * size + 2 * m + LANES)
-    start = advance(address(memory), -(np.int64(memory.ctypes.data) // 8) % LANES)
-    rates = advance(start, 3 * size)
+    memory = zeros((3 * size + 2 * m,), np.float64)
+    start, rates = address(memory), advance(address(memory), 3 * size)
     work = start, advance(start, size), advance(start, 2 * size), rates, advance(rates, m)
     for g in range(begin, end):
         if m == 1 and dim == 3:  # The compiler unrolls the loops of the usual sizes.
@@ -239,7 +238,7 @@ def _run(nodes: Any, inputs: Any, block: Any, parts: Any, begin: int, end: int) 
     return len(memory)  # This last use keeps `memory` alive until here.
 
 
-@jit(no_cfunc_wrapper=True)
+@kernel
 def _collect(
     block: Any, parts: Any, moving: bool, n_points: int, gram: NDArray, gradients: NDArray
 ) -> None:

@@ -1,4 +1,4 @@
-"""A disk cache of compiled kernels. This is the only file that uses Numba's private names.
+"""A disk cache of compiled kernels. It builds on private names of Numba.
 
 Numba's own ``cache=True`` has these problems:
 

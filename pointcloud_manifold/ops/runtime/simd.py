@@ -11,7 +11,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 #: Lanes of a narrow vector, and of a wide one: two narrow ones side by side.
 LANES = 8
@@ -40,6 +41,12 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
     """Emit the instruction that picks `lanes` from the concatenation of two vectors."""
     mask = ir.Constant(ir.VectorType(_INT, len(lanes)), list(lanes))
     return builder.shuffle_vector(first, second, mask)
+
+
+def compare(builder: Any, relation: str, left: Any, right: Any) -> Any:
+    """Emit the comparison of two vectors of floats or of integers. With NaN it is false."""
+    integers = isinstance(left.type.element, ir.IntType)
+    return (builder.icmp_signed if integers else builder.fcmp_ordered)(relation, left, right)
 
 
 def _splat(context: Any, builder: Any, value: Any, source: Any, kind: Vector) -> Any:
@@ -87,12 +94,39 @@ def stack(_: Any, like: Any, size: Any) -> Any:
     return (like(like, size), build) if isinstance(size, types.IntegerLiteral) else None
 
 
-def _loader(width: int) -> Any:
-    """Return an intrinsic that reads `width` numbers at ``pointer[index:]`` as a vector."""
+@intrinsic
+def zeros(_: Any, shape: Any, dtype: Any) -> Any:
+    """Return ``np.zeros(shape, dtype)`` for a tuple `shape`, aligned for vectors.
+
+    Numba would compile three functions of its own for each dtype and number of axes.
+    """
+    kind = types.Array(dtype.dtype, len(shape), "C")
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        sides = cgutils.unpack_tuple(builder, args[0])
+        size = itemsize = context.get_constant(types.intp, kind.dtype.bitwidth // 8)
+        strides: list[Any] = []
+        for side in reversed(sides):
+            strides, size = [size, *strides], builder.mul(size, side)
+        memory = context.nrt.meminfo_alloc_aligned(builder, size, LINE)
+        start = context.nrt.meminfo_data(builder, memory)
+        cgutils.memset(builder, start, size, 0)
+        array = context.make_array(kind)(context, builder)
+        start = builder.bitcast(start, array.data.type)
+        context.populate_array(
+            array, data=start, shape=sides, strides=strides, itemsize=itemsize, meminfo=memory
+        )
+        return array._getvalue()
+
+    return kind(types.UniTuple(types.intp, len(shape)), dtype), build
+
+
+def _loader(width: Callable[[Any], int]) -> Any:
+    """Return an intrinsic that reads ``width(dtype)`` numbers at ``pointer[index:]``."""
 
     @intrinsic
     def load(_: Any, pointer: Any, index: Any) -> Any:
-        kind = Vector(pointer.dtype, width)
+        kind = Vector(pointer.dtype, width(pointer.dtype))
 
         def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
             return builder.load(_vector_address(context, builder, args[0], args[1], kind), align=1)
@@ -102,27 +136,19 @@ def _loader(width: int) -> Any:
     return load
 
 
-load_narrow = _loader(LANES)
-load = _loader(WIDE)
-
-
-def load_line(pointer: Any, index: Any) -> Any:
-    """Return the `LINE` bytes at ``pointer[index:]`` as a vector. Only kernels can call this."""
-    raise NotImplementedError
-
-
-@overload(load_line, jit_options={"forceinline": True})
-def _load_line(pointer, index):  # type: ignore[no-untyped-def]  # Numba compares the annotations
-    loader = load if pointer.dtype.bitwidth == 32 else load_narrow
-    return lambda pointer, index: loader(pointer, index)
+load_narrow = _loader(lambda _: LANES)
+load = _loader(lambda _: WIDE)
+load_line = _loader(lambda dtype: 8 * LINE // dtype.bitwidth)
 
 
 @intrinsic
 def store(_: Any, pointer: Any, index: Any, vector: Any) -> Any:
-    """Write `vector` at ``pointer[index:]``."""
+    """Write `vector` at ``pointer[index:]``. Integers are cut to the pointer's type."""
+    kind = Vector(pointer.dtype, vector.width)
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        builder.store(args[2], _vector_address(context, builder, args[0], args[1], vector), align=1)
+        lanes = args[2] if kind == vector else builder.trunc(args[2], context.get_value_type(kind))
+        builder.store(lanes, _vector_address(context, builder, args[0], args[1], kind), align=1)
         return context.get_dummy_value()
 
     return types.none(pointer, types.intp, vector), build
@@ -170,7 +196,7 @@ def where_less(_: Any, left: Any, right: Any, yes: Any, no: Any) -> Any:
     """Return the lanes of `yes` where ``left < right``, and those of `no` elsewhere."""
 
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", args[0], args[1]), args[2], args[3])
+        return builder.select(compare(builder, "<", args[0], args[1]), args[2], args[3])
 
     return yes(left, left, yes, yes), build
 
@@ -210,21 +236,18 @@ highest = _extreme(">")
 def _define(instruction: str, *operators: Callable[..., Any]) -> None:
     """Make Python's `operators` compile to an LLVM `instruction` on vectors."""
 
-    @intrinsic
-    def emit(_: Any, left: Any, right: Any) -> Any:
-        def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            other = args[1] if right == left else _splat(context, builder, args[1], right, left)
-            return getattr(builder, instruction)(args[0], other, flags=["contract", "nsz"])
+    def result_type(left: Any, right: Any) -> Any:
+        fits = isinstance(left, Vector) and (right == left or isinstance(right, types.Number))
+        return left if fits else None
 
-        return left(left, right), build
-
-    def select(left, right):  # type: ignore[no-untyped-def]  # Numba compares the annotations
-        if isinstance(left, Vector) and (right == left or isinstance(right, types.Number)):
-            return lambda left, right: emit(left, right)
-        return None
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        left, right = signature.args
+        other = args[1] if right == left else _splat(context, builder, args[1], right, left)
+        return getattr(builder, instruction)(args[0], other, flags=["contract", "nsz"])
 
     for each in operators:
-        overload(each, inline="never", jit_options={"forceinline": True})(select)
+        type_callable(each)(lambda _: result_type)
+        lower_builtin(each, Vector, types.Any)(build)
 
 
 _define("fadd", operator.add, operator.iadd)

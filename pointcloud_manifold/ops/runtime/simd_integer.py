@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from pointcloud_manifold.ops.runtime.simd import Vector, shuffle
+from pointcloud_manifold.ops.runtime.simd import Vector, compare, shuffle
 
 
 @intrinsic
@@ -36,8 +36,7 @@ def bits_at_most(_: Any, left: Any, right: Any) -> Any:
     """Return an integer whose bit i says whether ``left <= right`` in lane i."""
 
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        compare = builder.icmp_signed if left.dtype == types.int32 else builder.fcmp_ordered
-        bits = builder.bitcast(compare("<=", *args), ir.IntType(left.width))
+        bits = builder.bitcast(compare(builder, "<=", *args), ir.IntType(left.width))
         return builder.zext(bits, ir.IntType(64))
 
     return types.int64(left, left), build
@@ -61,29 +60,6 @@ def count_bits(_: Any, bits: Any) -> Any:
         return builder.ctpop(args[0])
 
     return types.int64(types.int64), build
-
-
-@intrinsic
-def store_truncated(_: Any, pointer: Any, index: Any, vector: Any) -> Any:
-    """Write an int32 `vector` at ``pointer[index:]``, cut to the pointer's integer type."""
-
-    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        kind = ir.VectorType(context.get_value_type(pointer.dtype), vector.width)
-        place = builder.bitcast(builder.gep(args[0], [args[1]], inbounds=True), kind.as_pointer())
-        builder.store(builder.trunc(args[2], kind), place, align=1)
-        return context.get_dummy_value()
-
-    return types.none(pointer, types.intp, vector), build
-
-
-@intrinsic
-def integer_max(_: Any, left: Any, right: Any) -> Any:
-    """Return the larger of two integer vectors, lane by lane."""
-
-    def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return builder.select(builder.icmp_signed(">", *args), *args)
-
-    return left(left, left), build
 
 
 @intrinsic

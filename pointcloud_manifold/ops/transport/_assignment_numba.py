@@ -8,7 +8,7 @@ first `n_waiting` entries of `waiting` are the bidders, once for each copy that 
 import numpy as np
 from numpy.typing import NDArray
 
-from pointcloud_manifold.ops.runtime.jit import jit
+from pointcloud_manifold.ops.runtime.jit import inline, kernel
 from pointcloud_manifold.ops.runtime.simd import (
     WIDE,
     address,
@@ -19,13 +19,14 @@ from pointcloud_manifold.ops.runtime.simd import (
     lowest,
     store,
     where_less,
+    zeros,
 )
 
 #: How many entries of `costs` one call may read. Python notices Ctrl-C only between calls.
 BUDGET = 2**25
 
 
-@jit()
+@inline
 def _shortlist(costs: NDArray, prices: NDArray, listed: NDArray) -> tuple[int, float]:
     """List a bidder's cheapest targets. Return their number, and a lower bound on all others."""
     row, extra = address(costs), address(prices)
@@ -50,7 +51,7 @@ def _shortlist(costs: NDArray, prices: NDArray, listed: NDArray) -> tuple[int, f
         bound = middle if middle < bound else least
 
 
-@jit()
+@kernel
 def bid(
     costs: NDArray,
     prices: NDArray,
@@ -90,7 +91,7 @@ def bid(
     return n_waiting
 
 
-@jit()
+@inline
 def _relax(
     costs: NDArray,
     prices: NDArray,
@@ -125,7 +126,7 @@ def _relax(
         start += WIDE
 
 
-@jit()
+@kernel
 def augment(
     costs: NDArray,
     prices: NDArray,
@@ -139,9 +140,10 @@ def augment(
     Every owner must hold a best target at these prices, and still does afterwards.
     """
     width = len(prices)
-    lengths, open_prices, taken = np.empty(width), np.empty(width), np.empty(width)
-    via, entries = np.empty(width, np.int32), np.empty(len(costs), np.int64)
-    closed, closed_at = np.empty(width, np.int64), np.empty(width)
+    lengths, open_prices = zeros((width,), np.float64), zeros((width,), np.float64)
+    taken, closed_at = zeros((width,), np.float64), zeros((width,), np.float64)
+    via, entries = zeros((width,), np.int32), zeros((len(costs),), np.int64)
+    closed = zeros((width,), np.int64)
     for target in range(width):
         open_prices[target] = prices[target]
         taken[target] = np.inf if target >= len(owners) or owners[target] >= 0 else 0.0

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from pointcloud_manifold.ops.runtime.jit import jit
-from pointcloud_manifold.ops.runtime.simd import WIDE, address, full, load, store, where_less
+from pointcloud_manifold.ops.runtime.jit import inline, kernel
+from pointcloud_manifold.ops.runtime.simd import WIDE, address, full, load, store, where_less, zeros
 
 
-@jit()
+@kernel
 def project_and_sort(
     clouds: np.ndarray, tiles: np.ndarray, first: int, stop: int, out: np.ndarray, order: np.ndarray
 ) -> None:
@@ -17,8 +17,8 @@ def project_and_sort(
     """
     n_points, dim = clouds.shape[1:]
     ordered = order.size > 0
-    keys = np.empty((n_points, WIDE), clouds.dtype)
-    rows = np.empty((n_points if ordered else 0, WIDE), np.int32)
+    keys = zeros((n_points, WIDE), clouds.dtype)
+    rows = zeros((n_points if ordered else 0, WIDE), np.int32)
     for job in range(first, stop):
         cloud, tile = divmod(job, len(tiles))
         directions = address(tiles[tile])
@@ -35,7 +35,7 @@ def project_and_sort(
             _copy_tile(rows, order[cloud], tile * WIDE)
 
 
-@jit()
+@inline
 def _copy_tile(tile: np.ndarray, out: np.ndarray, start: int) -> None:
     source, target, stride = address(tile), address(out), out.shape[1]
     for i in range(len(tile)):
@@ -46,7 +46,7 @@ def _copy_tile(tile: np.ndarray, out: np.ndarray, start: int) -> None:
                 target[i * stride + start + lane] = source[i * WIDE + lane]
 
 
-@jit()
+@inline
 def _merge_exchange(keys: np.ndarray, rows: np.ndarray, width: int) -> None:
     """Sort each column of `keys`, and move `rows` along unless it is empty.
 
@@ -80,7 +80,7 @@ def _merge_exchange(keys: np.ndarray, rows: np.ndarray, width: int) -> None:
         run //= 2
 
 
-@jit()
+@kernel
 def unsort(values: np.ndarray, order: np.ndarray, out: np.ndarray) -> None:
     """Write ``out[b, order[b, i, l], l] = values[b, i, l]``."""
     n_points, stride = values.shape[1:]
