@@ -87,7 +87,7 @@ def _run(
     shape = (grid.windows(dim), grid.spans(dim))
     table = window_table(grid, dim, fields.dtype)
     # These factors bring each direction's integrand near one, so that its square fits in float32.
-    scales = 1 / (np.einsum("bmnd,bmnd->bm", fields, fields, dtype=np.float64) + 1e-36)
+    scales = 1 / (np.einsum("bmnd,bmnd->bm", fields, fields).astype(float) + 1e-36)
     inputs = points, fields, scales, weights, pull, split
     lattice = grid.spacing, shape, table, max_bytes
     run = functools.partial(run_jobs, inputs, lattice, tuple(jobs), outputs)
