@@ -136,7 +136,7 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable
             up_axis=up_axis if self.augmentation is None else 2,  # Only default views turn by it.
             warm_start=digest(self._weights().values()) if self._is_warm else None,
         )
-        vars(self).pop("latent_space_", None)
+        self.__dict__.pop("latent_space_", None)
         return self
 
     def _start(self, run: Run) -> Objective:

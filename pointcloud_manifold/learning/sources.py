@@ -95,6 +95,7 @@ class CloudSource:
         else:
             self.batch_shape = (len(value if rows is None else rows),)
         self._reader = _Reader(value, name, collate, is_dataset)
+        self._reader.is_checked = self.n_points is not None
         self._rows = np.arange(len(value)) if rows is None else rows
         self._loader: torch_data.DataLoader | None = None
 
@@ -169,6 +170,8 @@ class CloudSource:
 class _Reader(torch_data.Dataset):
     """Reads and converts the items of a request, in this process or in a worker."""
 
+    #: Whether the items are one array of finite floats already.
+    is_checked = False
     has_parts, parts = False, None
 
     def __init__(self, items: Any, name: str, collate: Any, is_dataset: bool) -> None:
@@ -181,6 +184,8 @@ class _Reader(torch_data.Dataset):
         return Items(request, [cloud for cloud, _ in pairs], [label for _, label in pairs])
 
     def _read(self, index: int) -> tuple[np.ndarray, Any]:
+        if self.is_checked and not self.has_parts:
+            return self.items[index], None
         name, item = f"{self._name}[{index}]", self.items[index]
         cloud, label, parts = _split_item(self._collate([item]) if self._collate else item, name)
         cloud = as_cloud(cloud, name).detach().cpu()
@@ -205,7 +210,7 @@ class _Tasks:
         return self.pending
 
 
-def _unchanged(items: Items) -> Items:
+def _unchanged(items: Any) -> Any:
     return items
 
 

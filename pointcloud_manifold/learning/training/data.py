@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import operator
 import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
@@ -28,7 +27,7 @@ class Batch(NamedTuple):
 
     rows: Tensor
     clouds: Tensor
-    parts: np.ndarray | None
+    parts: Any
 
 
 class CheckedClouds:
@@ -163,11 +162,13 @@ class CheckedClouds:
         """Join the clouds, after drawing `n_points` from each that has another number."""
         rng = np.random.default_rng(items.request.seed)
         drawn = [_draw_rows(len(cloud), self.n_points, rng) for cloud in items.clouds]
-        clouds = np.stack(list(map(operator.getitem, items.clouds, drawn)), dtype=self._dtype)
-        parts = None
-        if self.source.has_parts:
-            parts = np.stack(list(map(operator.getitem, items.labels, drawn)))
-        return Batch(torch.tensor(items.request.rows), torch.from_numpy(clouds), parts)
+
+        def stack(arrays: list[np.ndarray], dtype: Any = None) -> np.ndarray:
+            return np.stack([x[rows] for x, rows in zip(arrays, drawn, strict=True)], dtype=dtype)
+
+        clouds = torch.from_numpy(stack(items.clouds, self._dtype))
+        parts = stack(items.labels) if self.source.has_parts else None
+        return Batch(torch.tensor(items.request.rows), clouds, parts)
 
 
 def _draw_rows(available: int, count: int, rng: np.random.Generator) -> np.ndarray | slice:

@@ -158,7 +158,7 @@ class Run:
         model, objective = self._begin(0, start)
         checkpoint.check_initial_weights(objective)
         self._losses = checkpoint.final_losses
-        self._best = checkpoint.model(self._estimator) if self._losses else None
+        self._best: Any = checkpoint.model(self._estimator) if self._losses else None
         if len(self._losses) == self._n_init:
             return self._best
         with (
@@ -186,7 +186,7 @@ class Run:
         self.seed = int(rng.integers(2**63)) if index else self._first_seed
         self.generator = torch.Generator().manual_seed(self.seed)
         model = copy.copy(self._estimator)
-        vars(model).update({name: self.settings[name] for name in model.get_params(deep=False)})
+        model.set_params(**{name: self.settings[name] for name in model.get_params(deep=False)})
         model._set_curves({})
         return model, start(model, self)
 

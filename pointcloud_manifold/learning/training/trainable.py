@@ -47,14 +47,14 @@ class Trainable(BaseEstimator):
         start: Start,
         clouds: Any,
         validation_clouds: Any = None,
-        labels: tuple[Any, Any] | None = None,
+        labels: Any = None,
         **inputs: Any,
     ) -> Self:
         """Train copies of this estimator, and only then take over the best one's attributes."""
         with start_run(self, clouds, validation_clouds, labels, inputs) as run:
             model = run.train(start)
         parameters = self.get_params(deep=False)
-        vars(self).update({name: x for name, x in vars(model).items() if name not in parameters})
+        self.__dict__ |= {name: x for name, x in vars(model).items() if name not in parameters}
         return self
 
     def _bars(self) -> AbstractContextManager[None]:
