@@ -106,6 +106,9 @@ class Run:
         Whether the networks are those of an earlier fit.
     """
 
+    #: The model of the best finished run, or None.
+    _best: Any
+
     def __init__(
         self,
         estimator: "Trainable",
@@ -158,7 +161,7 @@ class Run:
         model, objective = self._begin(0, start)
         checkpoint.check_initial_weights(objective)
         self._losses = checkpoint.final_losses
-        self._best: Any = checkpoint.model(self._estimator) if self._losses else None
+        self._best = checkpoint.model(self._estimator) if self._losses else None
         if len(self._losses) == self._n_init:
             return self._best
         with (
