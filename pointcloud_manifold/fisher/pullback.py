@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold.decoders.decoder import Decoder
 from pointcloud_manifold.fisher.form import EuclideanForm, FisherForm, check_matrix_size
 from pointcloud_manifold.ops.runtime import dispatch
@@ -22,6 +23,13 @@ _SAME = 2e-4
 #: A path's length is estimated from its ends and from the point this far along it. Unlike the
 #: middle, that point is no centre of symmetry, at which a decoder might return to the same cloud.
 _INNER = 0.382
+#: Kinks are looked for in this many equal steps along the straight line.
+_KINK_STEPS = 64
+#: They count if a typical step turns the decoded path by this angle.
+_MIN_TURN = 0.01
+#: The default tolerance among many kinks, whose local minima differ by about as much.
+#: The second figure holds beyond the third number of dimensions.
+_KINKED_RTOL, _WIDE_RTOL, _WIDE = 1e-2, 1.5e-2, 128
 
 
 @dataclass(frozen=True)
@@ -31,12 +39,15 @@ class Pullback:
     A path's segments are measured between the decoded clouds, because the gradient of a
     Jacobian-vector product cannot see a ReLU's kinks. With `tangents`, they are measured by such
     products after all, for paths so short that their clouds differ by little more than rounding.
+
+    The `kinked` variant is for paths that cross kinks all along, as on a trained ReLU decoder.
     """
 
     decoder: Decoder
     form: FisherForm | EuclideanForm
     scale: float = 1.0
     tangents: bool = False
+    kinked: bool = False
     rtol: float = 2e-3
 
     @property
@@ -54,12 +65,25 @@ class Pullback:
 
     def matrix(self, points: Tensor) -> Tensor:
         """Return ``G``, of shape ``(B, dim, dim)``."""
-        return _require_finite(self.rough_matrix(points), points)
+        check_matrix_size(*points.shape)
+        return self.gram(points, _axes(points))
 
     def rough_matrix(self, points: Tensor) -> Tensor:
-        """Return ``G`` without waiting for the device. It is infinite outside the domain."""
+        """Return ``G`` without waiting for the device. It is infinite outside the domain.
+
+        Among many kinks, G holds only very near its point. The far cheaper ``J' J`` then serves as
+        well, scaled to agree with G in one direction.
+        """
         check_matrix_size(*points.shape)
-        return self._gram(points, _axes(points))
+        if not self.kinked:
+            return self._gram(points, _axes(points))
+        matrices = []
+        for some in points.split(max(1, self.batch_size // points.shape[1])):
+            clouds, jacobians = self.linearize(some)
+            probes = jacobians.sum(1, keepdim=True)
+            ratios = self.image_gram(clouds, probes) / (probes @ probes.mT)
+            matrices.append(jacobians @ jacobians.mT * ratios)
+        return torch.cat(matrices).to(points)
 
     def match(self, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
         """Return the coordinates of both codes in their own order."""
@@ -112,6 +136,26 @@ class Pullback:
         """Split pairs of codes into masks, each with the variant that can measure their paths."""
         return self._split(torch.stack([starts, torch.lerp(starts, ends, _INNER), ends], 1), [0, 2])
 
+    def split_by_kinks(self, pairs: Tensor) -> list[tuple[Tensor, "Pullback"]]:
+        """Split `pairs` ``(B, 2, dim)`` by whether most steps between them cross a kink.
+
+        Along a smooth curve, each order of differences is far smaller than the one before. Kinks
+        make the second differences erratic, so that the fourth ones are larger.
+        """
+        times = torch.arange(_KINK_STEPS + 1, device=pairs.device).to(pairs)[:, None] / _KINK_STEPS
+        masks = []
+        for some in pairs.split(max(1, self.batch_size // len(times))):
+            codes = torch.lerp(some[:, :1], some[:, 1:], times)
+            clouds = self.decoder(codes.flatten(0, 1)).reshape(len(some), len(times), -1)
+            first, second, fourth = (
+                clouds.diff(order, 1).norm(dim=2).sort().values[:, _KINK_STEPS // 2]
+                for order in (1, 2, 4)
+            )
+            masks.append((fourth > second) & (second > _MIN_TURN * first))
+        kinked = torch.cat(masks).to(pairs.device)
+        rtol = _WIDE_RTOL if pairs.shape[2] > _WIDE else _KINKED_RTOL
+        return [(~kinked, self), (kinked, dataclasses.replace(self, kinked=True, rtol=rtol))]
+
     def suited_to_shots(self, starts: Tensor, vectors: Tensor) -> list[tuple[Tensor, "Pullback"]]:
         """Do the same for the geodesics that leave `starts` with the velocities `vectors`."""
         codes = torch.stack([starts + t * vectors for t in (0, _INNER, 1)], 1)
@@ -144,8 +188,10 @@ class Pullback:
         if len(points) == 0:
             return vectors @ vectors.mT
         size = max(1, self.batch_size // vectors.shape[1])
-        pushed = map(self._push_forward, points.split(size), vectors.split(size))
-        return torch.cat([self._gram_where_defined(*part) for part in pushed]).to(points)
+        parts = list(zip(points.split(size), vectors.split(size), strict=True))
+        with progress("Computing the metric", len(parts)) as bar:
+            grams = [self._gram_where_defined(*self._push_forward(*x)) for x in bar.each(parts)]
+        return torch.cat(grams).to(points)
 
     def _push_forward(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         parts = [self.decoder.push_forward(codes, x) for x in vectors.split(self.batch_size, 1)]

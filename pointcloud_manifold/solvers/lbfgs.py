@@ -15,6 +15,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import Bar, progress
+
 #: How many past steps shape the next direction.
 _MEMORY = 10
 #: A step is accepted if it gains this share of what its slope predicts (Armijo's condition).
@@ -23,6 +25,8 @@ _ARMIJO = 1e-4
 _FIRST_SCALE = 0.5
 #: The preconditioner is computed again at this iteration, and then at each threefold of it.
 _RENEWAL = 12
+#: The progress bar expects half as many iterations again as have passed, and at least this many.
+_FEW_MORE = 10
 
 
 class Problem(Protocol):
@@ -51,6 +55,8 @@ class Limits:
     patience: Tensor | float
     #: The most evaluations.
     budget: Tensor | float
+    #: If the later half is longer than this many iterations, only these last ones count.
+    window: int | None = None
 
 
 @dataclass
@@ -111,6 +117,17 @@ def minimize(
 
     A `preconditioner` that is already at hand saves computing the first one.
     """
+    with progress("Minimizing", 1) as bar:
+        return _minimize(problem, points, limits, preconditioner, bar)
+
+
+def _minimize(
+    problem: Problem,
+    points: Tensor,
+    limits: Limits,
+    preconditioner: Callable[[Tensor, Tensor], Tensor] | None,
+    bar: Bar,
+) -> Minimum:
     rows = subset = torch.arange(len(points), device=points.device)
     best = Minimum(points.clone(), points.new_empty(len(rows)), rows < 0, rows.clone())
 
@@ -127,7 +144,8 @@ def minimize(
     value, gradient = evaluate(points)
     slope, step, history = torch.zeros_like(value), torch.zeros_like(points), _History(points)
     tolerance, stall, patience, budget = (
-        (slope.flatten() + limit).view_as(slope) for limit in vars(limits).values()
+        (slope.flatten() + limit).view_as(slope)
+        for limit in (limits.tolerance, limits.stall, limits.patience, limits.budget)
     )
     # `accepted` is 1 or 0. `shrink` is the factor on a rejected step, and 0 for an accepted one.
     scale, accepted, shrink = slope + _FIRST_SCALE, slope + 1, slope
@@ -143,7 +161,7 @@ def minimize(
         step = (share * direction).addcmul_(shrink, step)
         slope = (share * predicted).addcmul_(shrink, slope)
 
-        middle = (iteration - 1) // 2
+        middle = max((iteration - 1) // 2, iteration - 1 - (limits.window or iteration))
         stalled = past_values[:, middle, None] - value <= stall * value
         stalled &= past_counts[:, -1:] - past_counts[:, middle, None] >= patience
         converged = stalled | (slope.abs() <= 2 * tolerance * value)
@@ -162,6 +180,9 @@ def minimize(
                 x[left] for x in (past_values, past_counts, tolerance, stall, patience, budget)
             )
             history.keep(left)
+
+        bar.total = bar.done + len(rows) * (1 + max(_FEW_MORE, iteration / 2))
+        bar.update(len(rows))
 
         trial_value, trial_gradient = evaluate(points + step)
         gain = value - trial_value

@@ -1,12 +1,14 @@
 """Polylines ``(B, T + 1, ...)`` on evenly spaced times: resampling, length and energy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
+from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from pointcloud_manifold.ops.runtime.dispatch import from_host, no_autocast
-from pointcloud_manifold.solvers.protocol import Metric
+from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric, is_smooth
 
 #: A move is too small to cut into segments if it is below this many rounding errors of its point,
 #: and shorter than the second figure under the metric.
@@ -21,9 +23,20 @@ def rows_where(*masks: Tensor) -> list[Tensor]:
 def groups(metric: Metric, pairs: Tensor, wanted: Tensor) -> Iterator[tuple[Tensor, Metric]]:
     """Yield the `wanted` rows of `pairs` ``(B, 2, dim)``, with the variant that suits them."""
     if len(pairs):
-        masks, variants = zip(*metric.suited_to(*pairs.unbind(1)), strict=True)
-        found = zip(rows_where(*(mask & wanted for mask in masks)), variants, strict=True)
-        yield from ((rows, variant) for rows, variant in found if len(rows))
+        yield from _occupied([(x & wanted, own) for x, own in metric.suited_to(*pairs.unbind(1))])
+
+
+def kink_groups(metric: Metric, pairs: Tensor) -> list[tuple[Tensor, Metric]]:
+    """Split one of the `groups` further, by whether its paths cross kinks all along."""
+    if is_smooth(metric) or not isinstance(metric, PullbackMetric) or metric.tangents:
+        return [(torch.arange(len(pairs), device=pairs.device), metric)]
+    return _occupied(metric.split_by_kinks(pairs))
+
+
+def _occupied(split: Sequence[tuple[Tensor, Metric]]) -> list[tuple[Tensor, Metric]]:
+    """Turn the masks of a `split` into indices, and drop the variants that have none."""
+    masks, variants = zip(*split, strict=True)
+    return [(rows, x) for rows, x in zip(rows_where(*masks), variants, strict=True) if len(rows)]
 
 
 def even_times(paths: Tensor, n_segments: int | None = None) -> Tensor:
@@ -48,6 +61,14 @@ def resample(paths: Tensor, n_segments: int) -> Tensor:
     if n_segments == paths.shape[1] - 1:
         return paths
     return interpolate(paths, even_times(paths, n_segments))
+
+
+def resample_cubic(paths: Tensor, n_segments: int) -> Tensor:
+    """Do as `resample` does, along the cubic spline through the nodes."""
+    knots, starts = np.linspace(0, 1, paths.shape[1]), paths[:, :1]
+    basis = CubicSpline(knots, np.eye(len(knots)))(np.linspace(0, 1, n_segments + 1)[1:-1])
+    weights = from_host(torch.from_numpy(basis).to(paths.dtype), paths.device)
+    return torch.cat([starts, starts + weights @ (paths - starts), paths[:, -1:]], 1)
 
 
 def locate(times: Tensor, queries: Tensor) -> Tensor:

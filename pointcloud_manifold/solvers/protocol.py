@@ -89,6 +89,13 @@ class PullbackMetric(Metric, Protocol):
     def tangents(self) -> bool:
         """Whether steps are measured by the Jacobian, since differences of images are too small."""
 
+    @property
+    def kinked(self) -> bool:
+        """Whether this is the variant for paths that cross kinks all along."""
+
+    def split_by_kinks(self, pairs: Tensor) -> Sequence[tuple[Tensor, Metric]]:
+        """Return masks of the `pairs` ``(B, 2, dim)`` that are `kinked` or not, with variants."""
+
     def grid_matrices(self, grid: Tensor) -> Tensor:
         """Return rough matrices at the nodes of a regular `grid`, in units of its steps."""
 
@@ -108,6 +115,16 @@ class PullbackMetric(Metric, Protocol):
 def is_smooth(metric: Metric) -> bool:
     """Tell whether `metric` is a `SmoothMetric`."""
     return hasattr(metric, "time_to_encounter")
+
+
+def is_kinked(metric: Metric) -> bool:
+    """Tell whether `metric` is the `kinked` variant of a `PullbackMetric`."""
+    return getattr(metric, "kinked", False)
+
+
+def is_deep(metric: Metric, dim: int) -> bool:
+    """Tell whether `metric` is that of a decoder with too many dimensions to search a grid."""
+    return dim > 3 and isinstance(metric, PullbackMetric) and not is_smooth(metric)
 
 
 def shot_groups(metric: Metric, starts: Tensor, vectors: Tensor) -> Iterator[tuple[Tensor, Metric]]:

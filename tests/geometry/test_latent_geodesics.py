@@ -222,3 +222,93 @@ def test_distances_have_a_gradient_even_at_zero():
     ours = torch.autograd.grad(latent_space(surface).metric.dist(a, b).sum(), ends)
     exact = 2 * ((surface.embed(a) - surface.embed(b)).norm(dim=1) / 2).asin()
     torch.testing.assert_close(ours, torch.autograd.grad(exact.sum(), ends), atol=1e-2, rtol=0)
+
+
+class Zigzag(torch.nn.Module):
+    """Flat space in coordinates with hundreds of kinks: a shear by a random ReLU network."""
+
+    def __init__(self, dim, unit=torch.relu):
+        super().__init__()
+        rng, self.dim, self.unit = np.random.default_rng(1), dim, unit
+        self.register_buffer("inner", torch.tensor(rng.normal(size=(dim // 2, 600))))
+        self.register_buffer("shifts", torch.tensor(rng.normal(size=600)) * (dim / 8) ** 0.5)
+        self.register_buffer("outer", torch.tensor(rng.normal(size=(600, dim // 2))) / 25)
+
+    def forward(self, z):
+        x, y = z.chunk(2, 1)
+        return torch.cat([x, y + self.unit(x @ self.inner + self.shifts) @ self.outer], 1)[
+            ..., None
+        ]
+
+    def metric(self, **options):
+        latent = pcm.LatentSpace(
+            self, self.dim, pcm.PointCloudStatisticalManifold(self.dim, 1, 1.0)
+        )
+        return latent.equip_with_metric(pull_back="euclidean", **options).metric
+
+    def length(self, nodes, n_pieces):
+        """The length of polylines ``(B, T + 1, dim)``. With one piece, that is the distance."""
+        nodes = torch.as_tensor(nodes).mT
+        codes = torch.nn.functional.interpolate(nodes, n_pieces + 1, None, "linear", True).mT
+        images = self(codes.flatten(0, 1)).view(codes.shape)
+        return images.diff(dim=1).norm(dim=2).sum(1).numpy()
+
+
+@pytest.mark.parametrize("dim", [2, 16])
+def test_among_many_kinks_lengths_are_true_and_tolerances_are_met(dim):
+    decoder = Zigzag(dim)
+    (a, b), work = pairs(decoder, 4), []
+    for rtol in (None, 5e-3):
+        result = decoder.metric(solver=SecantSolver(rtol)).solve_geodesic(a, b)
+        np.testing.assert_allclose(result.length, decoder.length(result.nodes, 4096), rtol=2e-3)
+        np.testing.assert_allclose(result.length, decoder.length(result.nodes, 1), rtol or 2e-2)
+        work.append(int((result.iterations * result.n_segments).sum()))
+    assert 2 * work[0] < work[1]
+
+
+@pytest.mark.parametrize(("unit", "rtol"), [(torch.relu, 5e-3), (torch.nn.functional.silu, 1e-5)])
+def test_a_deep_distance_does_not_depend_on_its_batch(unit, rtol):
+    decoder = Zigzag(16, unit)
+    metric, (codes, _) = decoder.metric(), pairs(decoder, 4)
+    codes[3] = 0.999 * codes[0]  # This pair crosses few kinks, and is solved differently.
+    alone = [float(metric.dist(codes[0], code)) for code in codes]
+    np.testing.assert_allclose(metric.dist_pairwise(codes)[0], alone, rtol=rtol)
+
+
+def test_a_deep_smooth_decoder_keeps_the_tight_tolerance():
+    decoder = Zigzag(16, torch.nn.functional.silu)
+    metric, (a, b) = decoder.metric(), pairs(decoder, 3)
+    exact = decoder.length(np.stack([a, b], 1), 1)
+    np.testing.assert_allclose(metric.dist(a, b), exact, rtol=2e-3)
+    images = [
+        decoder(torch.tensor(z))[..., 0] for z in (a, b, a + 1e-6 * np.asarray(metric.log(b, a)))
+    ]
+    misses = ((images[2] - images[0]) / 1e-6 - (images[1] - images[0])).norm(dim=1)
+    assert (misses.numpy() < 5e-3 * exact).all()
+
+
+@under_torch
+def test_a_deep_distance_has_an_accurate_gradient():
+    decoder = Zigzag(16, torch.nn.functional.silu)
+    a, b = (torch.tensor(x).requires_grad_() for x in pairs(decoder, 3))
+    (ours,) = torch.autograd.grad(decoder.metric().dist(a, b).sum(), a)
+    (exact,) = torch.autograd.grad((decoder(a) - decoder(b)).norm(dim=1).sum(), a)
+    assert ((ours - exact).norm(dim=1) < 1e-2 * exact.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("kind", [Sphere, FoldedPlane])
+def test_a_tolerance_that_no_grid_can_meet_fails_early(kind):
+    metric = latent_space(kind(), solver=SecantSolver(rtol=1e-10)).metric
+    with pytest.raises(pcm.ConvergenceError, match="at max_segments") as caught:
+        metric.dist([0.9, 0.5], [-1.0, -1.0])
+    assert caught.value.result.n_segments == 64
+
+
+def test_a_wall_across_all_paths_is_reported_early():
+    def walled(z):
+        return (z + 0 * (z[:, :1].abs() - 0.2).sqrt())[:, None]
+
+    metric = pcm.LatentSpace(walled, 2, pcm.PointCloudStatisticalManifold(1, 2, 1.0)).metric
+    with pytest.raises(pcm.ConvergenceError, match="NaN or infinite on every path") as caught:
+        metric.dist([-1.0, 0.0], [1.0, 0.3])
+    assert caught.value.result.n_segments == 64

@@ -1,21 +1,25 @@
 """What a solved geodesic says at its ends: its velocity, and the gradient of its length."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold.solvers.boundary_value.energy import PathEnergy
+from pointcloud_manifold.solvers.boundary_value.secant import SECOND_SEGMENTS
 from pointcloud_manifold.solvers.lbfgs import Limits
 from pointcloud_manifold.solvers.linear import DampedSolver
-from pointcloud_manifold.solvers.paths import energy, groups, resample
-from pointcloud_manifold.solvers.protocol import Metric, solving
+from pointcloud_manifold.solvers.paths import energy, groups, kink_groups, resample
+from pointcloud_manifold.solvers.protocol import Metric, is_deep, is_kinked, solving
 from pointcloud_manifold.solvers.result import GeodesicResult, Status
 
 #: The most evaluations for polishing a path, plus one for each dimension up to the second figure.
 _POLISH_BUDGET, _POLISH_DIMENSIONS = 40, 400
+#: Among many kinks in many dimensions the direction never settles, so this many must do.
+_KINKED_BUDGET = 20
 #: Along directions that the metric weighs less than this share of its scale, the momentum says
 #: little, and a logarithm follows the path's first segment.
 _DAMPING = 1e-4
@@ -65,13 +69,36 @@ def polish(metric: Metric, result: GeodesicResult) -> GeodesicResult:
 
     An error in the direction changes the length only by its square, so the solver leaves it.
     """
-    nodes, (_, n_nodes, dim) = result.nodes.clone(), result.nodes.shape
+    n_segments, dim = result.nodes.shape[1] - 1, result.nodes.shape[2]
+    # A loose solver's grid will do for the length, but a finer one improves the direction.
+    if not is_deep(metric, dim) and (coarse := result.n_segments == 16).any():
+        nodes = resample(result.nodes, max(n_segments, SECOND_SEGMENTS))
+        counts = result.n_segments.masked_fill(coarse, SECOND_SEGMENTS)
+        result = dataclasses.replace(result, nodes=nodes, n_segments=counts)
     budget = _POLISH_BUDGET + min(dim, _POLISH_DIMENSIONS)
+    return _descend(metric, result, lambda rtol: Limits(60 * rtol**4, 100 * rtol**3, 8, budget))
+
+
+def _descend(
+    metric: Metric, result: GeodesicResult, limits_for: Callable[[float], Limits]
+) -> GeodesicResult:
+    """Minimize each converged path on its own grid, within the limits for the metric's `rtol`."""
+    nodes, (_, n_nodes, dim) = result.nodes.clone(), result.nodes.shape
     counts = result.n_segments.where(result.status == Status.CONVERGED, 1)
-    for group, variant in _groups(metric, result):
-        limits = Limits(60 * variant.rtol**4, 100 * variant.rtol**3, 8, budget)
-        for n_segments in set(counts[group].tolist()) - {1}:
-            rows = group[counts[group] == n_segments]
+    batches = []
+    for group, suited in _groups(metric, result):
+        split = [(torch.arange(len(group), device=group.device), suited)]
+        if is_deep(suited, dim):
+            split = kink_groups(suited, nodes[group, :: n_nodes - 1])
+        for some, variant in split:
+            limits, own = limits_for(suited.rtol), counts[group[some]]
+            if is_kinked(variant):
+                limits.budget = _KINKED_BUDGET
+            batches += [
+                (group[some][own == n], n, variant, limits) for n in set(own.tolist()) - {1}
+            ]
+    with progress("Polishing geodesics", sum(len(rows) for rows, *_ in batches)) as bar:
+        for rows, n_segments, variant, limits in bar.each(batches, lambda batch: len(batch[0])):
             problem = PathEnergy(variant, nodes[rows, :: (n_nodes - 1) // n_segments])
             nodes[rows] = resample(problem.minimize(limits).points, n_nodes - 1)
     return dataclasses.replace(result, nodes=nodes)
@@ -92,5 +119,10 @@ class _Distance(torch.autograd.Function):
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("a geodesic distance has a first derivative only")
-        factor = torch.where(ctx.result.length > 0, -weight / ctx.result.length, 0.0)[:, None]
-        return None, None, *(factor * momentum(ctx.metric, ctx.result, end) for end in (0, 1))
+        metric, result = ctx.metric, ctx.result
+        if is_deep(metric, result.nodes.shape[2]):  # There the solver converged only the length.
+            result = solving(_descend)(
+                metric, result, lambda rtol: Limits(rtol**2 / 8, rtol / 4, 8, _POLISH_BUDGET)
+            )
+        factor = torch.where(result.length > 0, -weight / result.length, 0.0)[:, None]
+        return None, None, *(factor * momentum(metric, result, end) for end in (0, 1))

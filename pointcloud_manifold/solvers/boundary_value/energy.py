@@ -19,9 +19,11 @@ from pointcloud_manifold.solvers.lbfgs import Limits, Minimum, minimize
 from pointcloud_manifold.solvers.paths import energy, even_times, interpolate
 from pointcloud_manifold.solvers.protocol import Metric
 
-#: The least and the most damping of the metric. In many dimensions its weak directions turn at
-#: every kink, and a preconditioner that trusts them takes several times the steps.
+#: The least and the most damping of the metric. In many dimensions its weak directions turn
+#: along the path, and a preconditioner that trusts them takes several times the steps.
 _DAMPING, _MAX_DAMPING = 1e-3, 0.1
+#: Among many kinks they turn at every step. The damping for each dimension then, and the most.
+_KINKED_DAMPING, _MAX_KINKED_DAMPING = 1 / 64, 0.5
 #: Beyond this, one matrix costs as much as many evaluations of the energy.
 _MANY_DIMENSIONS = 128
 #: Up to this many nodes, a product with a dense matrix is quicker than running sums along a path.
@@ -48,22 +50,9 @@ class _Springs:
     stiffness: Tensor  #: (B, dim, dim): of the whole chain
 
     @classmethod
-    def along(cls, metric: Metric, paths: Tensor) -> "_Springs":
-        n_segments, dim = paths.shape[1] - 1, paths.shape[2]
-        # Neighbouring segments share a matrix, so that all cost about one evaluation of the energy.
-        n_parts, fewest = n_segments, 1 if dim > _MANY_DIMENSIONS else 4
-        while n_parts % 2 == 0 and n_parts > max(fewest, n_segments // dim):
-            n_parts //= 2
-        middles = interpolate(paths, even_times(paths, 2 * n_parts)[:, 1::2])
-        blocks = metric.rough_matrix(middles.flatten(0, 1)).unflatten(0, (len(paths), n_parts))
-        blocks = blocks.nan_to_num(0.0, 0.0, 0.0)  # Outside the domain only the damping is left.
-        diagonal = blocks.diagonal(0, 2, 3)
-        typical = diagonal.mean(1, keepdim=True)
-        typical = typical + 1e-6 * typical.mean(2, keepdim=True)
-        damping = min(_MAX_DAMPING, _DAMPING * max(1, blocks.shape[-1] / 8) ** 2)
-        diagonal += damping * (diagonal + torch.where(typical > 0, typical, 1.0))
-        compliance = _inverse(blocks) / (2 * n_segments)
-        return cls(compliance, _inverse(compliance.sum(1) * (n_segments // n_parts)))
+    def of(cls, inverses: Tensor, n_segments: int) -> "_Springs":
+        """Return the chain for the result of `_inverse_matrices`."""
+        return cls(inverses / (2 * n_segments), 2 * _inverse(inverses.mean(1)))
 
     def load(self, forces: Tensor) -> tuple[Tensor, Tensor]:
         """Return the stretches under `forces` on the nodes, and the pull on a fixed start."""
@@ -80,6 +69,32 @@ class _Springs:
         return moves
 
 
+def _matrices(metric: Metric, paths: Tensor) -> Tensor:
+    """Return the metric's rough matrices ``(B, K, dim, dim)`` in K equal parts of each path."""
+    n_segments, dim = paths.shape[1] - 1, paths.shape[2]
+    # Neighbouring segments share a matrix, so that all cost about one evaluation of the energy.
+    n_parts, fewest = n_segments, 1 if dim > _MANY_DIMENSIONS else 4
+    while n_parts % 2 == 0 and n_parts > max(fewest, n_segments // dim):
+        n_parts //= 2
+    middles = interpolate(paths, even_times(paths, 2 * n_parts)[:, 1::2])
+    blocks = metric.rough_matrix(middles.flatten(0, 1)).unflatten(0, (len(paths), n_parts))
+    return blocks.nan_to_num(0.0, 0.0, 0.0)  # Outside the domain only the damping is left.
+
+
+def _damped_inverse(blocks: Tensor, damping: float) -> Tensor:
+    """Invert the result of `_matrices`, after adding a share of its diagonal in place."""
+    diagonal = blocks.diagonal(0, 2, 3)
+    typical = diagonal.mean(1, keepdim=True)
+    typical = typical + 1e-6 * typical.mean(2, keepdim=True)
+    diagonal += damping * (diagonal + torch.where(typical > 0, typical, 1.0))
+    return _inverse(blocks)
+
+
+def _inverse_matrices(metric: Metric, paths: Tensor) -> Tensor:
+    blocks = _matrices(metric, paths)
+    return _damped_inverse(blocks, min(_MAX_DAMPING, _DAMPING * max(1, blocks.shape[3] / 3) ** 2))
+
+
 def _inverse(matrices: Tensor) -> Tensor:
     return torch.linalg.inv_ex(matrices).inverse  # Unlike inv, it does not wait for the device.
 
@@ -89,10 +104,15 @@ def _times(rows: Tensor, matrices: Tensor) -> Tensor:
 
 
 class PathEnergy:
-    """The energy of each path between its two fixed ends, as a batch of problems for L-BFGS."""
+    """The energy of each path between its two fixed ends, as a batch of problems for L-BFGS.
 
-    def __init__(self, metric: Metric, paths: Tensor) -> None:
-        self.metric, self.paths, self.springs = metric, paths, _Springs.along(metric, paths)
+    The `inverses` of a problem on a coarser grid save computing the metric's matrices again.
+    """
+
+    def __init__(self, metric: Metric, paths: Tensor, inverses: Tensor | None = None) -> None:
+        self.metric, self.paths = metric, paths
+        self.inverses = _inverse_matrices(metric, paths) if inverses is None else inverses
+        self.springs = _Springs.of(self.inverses, paths.shape[1] - 1)
 
     def minimize(self, limits: Limits, test_saddles: bool = False) -> Minimum:
         """Return the minimum that is reached from the paths. Its points are whole paths.
@@ -132,7 +152,8 @@ class PathEnergy:
 
     def preconditioner(self, rows: Tensor, points: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the inverse of the Hessian with the metric frozen along the paths `points`."""
-        return self._solver(_Springs.along(self.metric, self._unflatten(points)))
+        inverses = _inverse_matrices(self.metric, self._unflatten(points))
+        return self._solver(_Springs.of(inverses, self.paths.shape[1] - 1))
 
     def _solver(self, springs: _Springs) -> Callable[[Tensor, Tensor], Tensor]:
         n_nodes, stiffness = self.paths.shape[1], springs.stiffness
@@ -182,6 +203,35 @@ class PathEnergy:
 
     def _unflatten(self, points: Tensor) -> Tensor:
         return points.view(-1, *self.paths.shape[1:])
+
+
+class KinkedEnergy(PathEnergy):
+    """The same for paths that cross kinks all along.
+
+    There the metric at one point says little about the next. So all springs of a path share the
+    mean of its matrices, which is damped so much that a new one would gain nothing.
+    """
+
+    def __init__(self, metric: Metric, paths: Tensor, inverses: Tensor | None = None) -> None:
+        super().__init__(metric, paths, paths.new_ones((len(paths), 1, 1, 1)))
+        if inverses is None:
+            damping = min(_MAX_KINKED_DAMPING, _KINKED_DAMPING * paths.shape[2])
+            inverses = _damped_inverse(_matrices(metric, paths).mean(1, keepdim=True), damping)
+        self.inverses = inverses
+
+    def preconditioner(self, rows: Tensor, points: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return the first preconditioner again."""
+        solve = self._solver(self.springs)
+        return lambda subset, forces: solve(rows[subset], forces)
+
+    def _solver(self, springs: _Springs) -> Callable[[Tensor, Tensor], Tensor]:
+        along_path = super()._solver(springs)
+
+        def solve(rows: Tensor, forces: Tensor) -> Tensor:
+            own = self.inverses if len(rows) == len(self.inverses) else self.inverses[rows]
+            return along_path(rows, self._unflatten(forces).bmm(own[:, 0]).flatten(1))
+
+        return solve
 
 
 class StarEnergy(PathEnergy):

@@ -6,6 +6,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold.ops.runtime.chunks import chunk_size
 from pointcloud_manifold.solvers.paths import groups, resample, within_rounding
 from pointcloud_manifold.solvers.protocol import Metric, solving
@@ -17,7 +18,7 @@ SUBDIVISIONS = 4
 _MAX_PAIRS = 64
 _CAUSES = {
     Status.MAX_ITERATIONS: "the energy was still falling at max_iterations",
-    Status.MAX_SEGMENTS: "the length was still changing at max_segments",
+    Status.MAX_SEGMENTS: "the length would still be changing at max_segments",
     Status.NOT_FINITE: "the metric was NaN or infinite on every path tried",
 }
 
@@ -51,8 +52,10 @@ class GeodesicSolver(abc.ABC):
         tiny = within_rounding(metric, starts, chords)
         parts = [(rows := tiny.nonzero()[:, 0], _straight(metric, pairs[rows]))]
         size = min(_MAX_PAIRS, chunk_size(starts.shape[1] ** 2, starts.device))
-        for rows, variant in groups(metric, pairs, ~tiny):
-            parts += [(some, self._solve(variant, pairs[some])) for some in rows.split(size)]
+        batches = [(x, own) for rows, own in groups(metric, pairs, ~tiny) for x in rows.split(size)]
+        with progress("Geodesics", len(pairs) - len(rows)) as bar:
+            for rows, variant in bar.each(batches, lambda batch: len(batch[0])):
+                parts.append((rows, self._solve(variant, pairs[rows])))
         result = merge(parts)
         result = dataclasses.replace(result, nodes=_reverse_where(flip, result.nodes))
         if len(failed := (result.status > Status.UNCHECKED).nonzero()[:, 0]):

@@ -1,27 +1,31 @@
 """The default geodesic solver."""
 
-import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import check_count, check_positive
 from pointcloud_manifold.solvers.boundary_value import graph
-from pointcloud_manifold.solvers.boundary_value.energy import PathEnergy
 from pointcloud_manifold.solvers.boundary_value.geodesic import SUBDIVISIONS, GeodesicSolver, merge
-from pointcloud_manifold.solvers.lbfgs import Limits
-from pointcloud_manifold.solvers.paths import measure, resample, respace, rows_where
-from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric
+from pointcloud_manifold.solvers.boundary_value.level import Level, relax
+from pointcloud_manifold.solvers.paths import kink_groups, measure, resample, respace, rows_where
+from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric, is_deep, is_kinked
 from pointcloud_manifold.solvers.result import GeodesicResult, Status
 
 #: The segments of the first two time grids. Each later one has twice those of the one before.
 _FIRST_SEGMENTS, SECOND_SEGMENTS = 8, 32
-#: The share of its energy by which a path on the first grid may miss its minimum.
-_FIRST_STALL = 1e-2
-#: A path crosses sharp kinks if its segments' errors are this unevenly spread (2-norm over 1-norm).
-_SHARP = 0.6
+#: Those of the second grid among many kinks or in many dimensions, where each segment costs more.
+_FEWER_SEGMENTS = 16
+#: At a sharp kink, a path cuts the corner by more than its segments' errors show: by up to this
+#: share of a segment.
+_CORNER = 0.25
+#: A pair fails early if two grids in a row predict this many times `rtol` for the finest one.
+_HOPELESS = 4
+#: The progress bar takes the segments that a path needs to grow as this power of 1 / `rtol`.
+_TYPICAL_POWER = 2 / 3
 #: Paths are refined up to this many coordinates, since the optimizer holds some thirty arrays of
 #: that size. The second figure is a number of segments that is allowed regardless.
 _MAX_COORDINATES, _ALWAYS_ALLOWED = 2**24, 128
@@ -43,21 +47,6 @@ def segment_limit(solver: "SecantSolver", size: int) -> int:
     return min(solver.max_segments, max(_ALWAYS_ALLOWED, _MAX_COORDINATES // size))
 
 
-class _Level(NamedTuple):
-    """The paths on one time grid."""
-
-    nodes: Tensor
-    parts: Tensor  #: the lengths of their finely measured pieces
-    error: Tensor  #: an estimate of the relative error that this grid leaves in their lengths
-    sharp: Tensor  #: whether they were seen to cross sharp kinks
-    converged: Tensor
-    iterations: Tensor
-
-    @property
-    def length(self) -> Tensor:
-        return self.parts.sum(1)
-
-
 @dataclass(frozen=True)
 class SecantSolver(GeodesicSolver):
     r"""The default solver: minimize a path's discrete energy, from coarse to fine.
@@ -74,7 +63,8 @@ class SecantSolver(GeodesicSolver):
     ----------
     rtol : float, optional
         The relative error of the length, on top of that of the metric. By default 0.002 in a latent
-        space and 0.01 between clouds.
+        space, 0.01 for a path that crosses kinks all along, as on a trained ReLU decoder, and 0.01
+        between clouds.
     max_iterations : int
         The most evaluations of the energy for one pair, over all refinements.
     max_segments : int
@@ -101,86 +91,79 @@ class SecantSolver(GeodesicSolver):
         check_count(self.max_segments, "max_segments", minimum=SECOND_SEGMENTS)
 
     def _solve(self, metric: Metric, pairs: Tensor) -> GeodesicResult:
-        rows, level = torch.arange(len(pairs), device=pairs.device), self._start(metric, pairs)
-        n_segments, results, rtol = SECOND_SEGMENTS, [], self.rtol or metric.rtol
-        while len(rows):
-            # The optimizer does not slide nodes over a kink, so they are spaced evenly again.
-            paths, coarser = respace(level.nodes, level.parts, n_segments), level
-            level = self._relax(metric, paths, coarser)
-            refinement = n_segments / (coarser.nodes.shape[1] - 1) - 1
-            change = (level.length / coarser.length - 1).abs().nan_to_num() / refinement
-            accurate = (level.error <= rtol) & (change <= 2 * rtol)
-            # At a sharp kink, a path cuts the corner by more than its segments' errors show.
-            accurate &= ~level.sharp | (n_segments * rtol >= 0.25)
-            status = torch.where(accurate, Status.CONVERGED, Status.MAX_SEGMENTS)
-            status = status.where(level.converged, Status.MAX_ITERATIONS)
-            status = status.where(level.length.isfinite(), Status.NOT_FINITE)
-            done = accurate | (level.iterations >= self.max_iterations)
-            done |= 2 * n_segments > segment_limit(self, pairs.shape[-1])
-            ended, left = rows_where(done, ~done)
-            counts = level.iterations, torch.full_like(rows, n_segments)
-            fields = (x[ended] for x in (level.nodes, level.length, status, *counts))
-            results.append((rows[ended], GeodesicResult(*fields)))
-            rows, level, n_segments = rows[left], _Level(*(x[left] for x in level)), 2 * n_segments
+        with progress("Geodesics", len(pairs)) as bar:
+            split = bar.each(kink_groups(metric, pairs), lambda group: len(group[0]))
+            return merge([(rows, self._refine(variant, pairs[rows])) for rows, variant in split])
+
+    def _refine(self, metric: Metric, pairs: Tensor) -> GeodesicResult:
+        """Solve on ever finer time grids, each for the pairs that the one before left open."""
+        rtol, most = self.rtol or metric.rtol, segment_limit(self, pairs.shape[2])
+        is_costly = is_kinked(metric) or is_deep(metric, pairs.shape[2])
+        n_segments = _FEWER_SEGMENTS if is_costly else SECOND_SEGMENTS
+        rows, results = torch.arange(len(pairs), device=pairs.device), []
+        doubted = torch.zeros_like(rows, dtype=torch.bool)
+        # The bar counts segments. The first grid takes more iterations, so it counts double.
+        with progress("Geodesics", len(pairs) * (2 * _FIRST_SEGMENTS + 2 * n_segments)) as bar:
+            for _ in bar.each([2 * _FIRST_SEGMENTS * len(rows)], int):
+                level = self._start(metric.fixed() if is_costly else metric, pairs, rtol)
+            while len(rows):
+                bar.total = bar.done + _segments_to_come(level, n_segments, most, rtol)
+                for _ in bar.each([n_segments * len(rows)], int):
+                    # The optimizer does not slide nodes over a kink, so they are spaced evenly.
+                    paths, coarser = respace(level.nodes, level.parts, n_segments), level
+                    level = relax(metric, paths, rtol, self.max_iterations, coarser)
+                status = _status(level, coarser, rtol)
+                hopeless = _is_hopeless(level, most, rtol)
+                done = (status == Status.CONVERGED) | (level.iterations >= self.max_iterations)
+                done |= (doubted & hopeless) | (2 * n_segments > most)
+                ended, left = rows_where(done, ~done)
+                counts = level.iterations, torch.full_like(rows, n_segments)
+                fields = (x[ended] for x in (level.nodes, level.length, status, *counts))
+                results.append((rows[ended], GeodesicResult(*fields)))
+                rows, doubted, level = rows[left], hopeless[left], Level(*(x[left] for x in level))
+                n_segments *= 2
         return merge(results)
 
-    def _start(self, metric: Metric, pairs: Tensor) -> _Level:
+    def _start(self, metric: Metric, pairs: Tensor, rtol: float) -> Level:
         """Relax the first guesses on the coarsest grid.
 
         A grid search can miss a narrow valley, so the straight line replaces a guess that ends up
         clearly longer.
         """
-        level = self._relax(metric, first_paths(metric, pairs))
+        level = relax(metric, first_paths(metric, pairs), rtol, self.max_iterations)
         if _has_grid_search(metric, pairs):
             lines = resample(pairs, _FIRST_SEGMENTS)
-            shorter = measure(metric, lines, SUBDIVISIONS).sum(1) < 0.99 * level.length
+            shorter = measure(metric, lines, SUBDIVISIONS).sum(1) < 0.99 * level.parts.sum(1)
             if len(rows := shorter.nonzero()[:, 0]):
-                other = self._relax(metric, lines[rows])
+                other = relax(metric, lines[rows], rtol, self.max_iterations)
                 other.iterations.add_(level.iterations[rows])
-                return _Level(
-                    *(x.index_copy(0, rows, y) for x, y in zip(level, other, strict=True))
-                )
+                return Level(*(x.index_copy(0, rows, y) for x, y in zip(level, other, strict=True)))
         return level
 
-    def _relax(self, metric: Metric, paths: Tensor, coarser: _Level | None = None) -> _Level:
-        """Minimize on one time grid, from `paths` that refine those of the `coarser` level."""
-        spent, rtol = paths.new_zeros(len(paths), dtype=torch.long), self.rtol or metric.rtol
-        sharp, stall = spent.bool(), paths.new_full((len(paths),), _FIRST_STALL)
-        if coarser is not None:  # There is no use in converging further than the grid can resolve.
-            spent, sharp, stall = (
-                coarser.iterations,
-                coarser.sharp,
-                stall.minimum(coarser.error / 4),
-            )
-        # The more dimensions, the longer the tail of small gains. Over sharp kinks, gains come in
-        # bursts with pauses between them.
-        tail = min(4, max(1, paths.shape[-1] / 3))
-        limits = Limits(
-            tolerance=rtol**2 / 8,
-            stall=stall.clamp(min=rtol) / tail,
-            patience=torch.where(sharp, 10, round(2 * tail)),
-            budget=self.max_iterations - spent,
-        )
-        minimum = PathEnergy(metric, paths).minimize(limits, test_saddles=coarser is None)
-        nodes, parts = minimum.points, measure(metric, minimum.points, SUBDIVISIONS)
-        length = parts.sum(1)
 
-        # The error estimate is the largest of three. Many small errors of segments, as on a trained
-        # decoder, leave about a sixth of their sum in the finely measured length. A few large ones
-        # leave more. And the root of the energy exceeds the length if the speed is still uneven.
-        errors = parts.unflatten(1, (-1, SUBDIVISIONS)).sum(2) - measure(metric, nodes, 1)
-        total, spread = errors.abs().sum(1), errors.norm(dim=1)
-        uneven = minimum.values.sqrt() - (length - errors.sum(1))
-        error = torch.stack([total / 6, spread / 1.2, uneven]).amax(0) / length
-        error = torch.where(length == 0, 0.0, error.nan_to_num(math.inf, math.inf))
-        if coarser is not None:  # On the first grid, the errors are always unevenly spread.
-            sharp = sharp | ((spread > _SHARP * total) & (spread > rtol * length / 20))
+def _status(level: Level, coarser: Level, rtol: float) -> Tensor:
+    """Return the status that each path has if this grid is its last."""
+    n_segments = level.nodes.shape[1] - 1
+    refinement = n_segments / (coarser.nodes.shape[1] - 1) - 1
+    change = (level.length / coarser.length - 1).abs().nan_to_num() / refinement
+    accurate = (level.error <= rtol) & (change <= 2 * rtol)
+    accurate &= ~level.sharp | (n_segments * rtol >= _CORNER)
+    status = torch.where(accurate, Status.CONVERGED, Status.MAX_SEGMENTS)
+    status = status.where(level.converged, Status.MAX_ITERATIONS)
+    return status.where(level.length.isfinite(), Status.NOT_FINITE)
 
-        # A grid that misjudges lengths may have made a path longer. Then the old one is kept.
-        suspect = (error > rtol) & (length > (0 if coarser is None else coarser.length))
-        if len(rows := suspect.nonzero()[:, 0]):
-            old = measure(metric, paths[rows], SUBDIVISIONS)
-            worse = old.sum(1) < length[rows] - total[rows].nan_to_num(0.0, 0.0) / SUBDIVISIONS
-            nodes[rows] = paths[rows].where(worse[:, None, None], nodes[rows])
-            parts[rows] = old.where(worse[:, None], parts[rows])
-        return _Level(nodes, parts, error, sharp, minimum.converged, spent + minimum.evaluations)
+
+def _is_hopeless(level: Level, most: int, rtol: float) -> Tensor:
+    """Mark the paths that would miss `rtol` by far, even on a grid of the `most` segments.
+
+    At best, the error falls with the square of the step.
+    """
+    least = level.error * ((level.nodes.shape[1] - 1) / most) ** 2
+    return (least > _HOPELESS * rtol) | (level.sharp & (most * rtol < _CORNER))
+
+
+def _segments_to_come(level: Level, n_segments: int, most: int, rtol: float) -> float:
+    """Estimate the segments of all paths on the next grid, of `n_segments`, and on later ones."""
+    needed = (level.nodes.shape[1] - 1) * (level.error / rtol) ** _TYPICAL_POWER
+    last = needed.log2().ceil().exp2().clamp(n_segments, most)
+    return float((2 * last - n_segments).sum())

@@ -7,6 +7,7 @@ import torch
 from scipy.interpolate import CubicSpline
 from torch import Tensor
 
+from pointcloud_manifold._progress import Bar, progress
 from pointcloud_manifold._validation import check_count, check_positive
 from pointcloud_manifold.ops.runtime.dispatch import from_host
 from pointcloud_manifold.solvers.boundary_value.geodesic import SUBDIVISIONS, GeodesicSolver
@@ -66,13 +67,14 @@ class SplineAdamSolver(GeodesicSolver):
         check_positive(self.learning_rate, "learning_rate")
 
     def _solve(self, metric: Metric, pairs: Tensor) -> GeodesicResult:
-        nodes = torch.stack([self._fit(metric, pair) for pair in pairs])
+        with progress("Geodesics", len(pairs) * self.n_steps) as bar:
+            nodes = torch.stack([self._fit(metric, pair, bar) for pair in pairs])
         length = measure(metric, nodes, SUBDIVISIONS).sum(1)
         status = torch.where(length.isfinite(), Status.UNCHECKED, Status.NOT_FINITE)
         counts = (torch.full_like(status, count) for count in (self.n_steps, _N_SEGMENTS))
         return GeodesicResult(nodes, length, status, *counts)
 
-    def _fit(self, metric: Metric, pair: Tensor) -> Tensor:
+    def _fit(self, metric: Metric, pair: Tensor, bar: Bar) -> Tensor:
         n_knots = self.n_control_points + 2
         basis = CubicSpline(np.linspace(0, 1, n_knots), np.eye(n_knots), bc_type="natural")
         control = resample(pair[None], n_knots - 1)[0, 1:-1].clone().requires_grad_()
@@ -83,7 +85,7 @@ class SplineAdamSolver(GeodesicSolver):
             weights = torch.from_numpy(basis(times, derivative)).to(pair.dtype)
             return from_host(weights, pair.device) @ torch.cat([pair[:1], control, pair[1:]])
 
-        for _ in range(self.n_steps):
+        for _ in bar.each(range(self.n_steps)):
             times = generator.random(self.n_samples)
             with torch.enable_grad():
                 loss = metric.gram(spline(times), spline(times, 1)[:, None]).mean()

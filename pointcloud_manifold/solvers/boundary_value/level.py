@@ -1,0 +1,131 @@
+"""Minimize paths on one time grid, and estimate the error that this grid leaves."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pointcloud_manifold.solvers.boundary_value.energy import KinkedEnergy, PathEnergy
+from pointcloud_manifold.solvers.boundary_value.geodesic import SUBDIVISIONS
+from pointcloud_manifold.solvers.lbfgs import Limits, Minimum
+from pointcloud_manifold.solvers.paths import measure, resample, resample_cubic
+from pointcloud_manifold.solvers.protocol import Metric, is_deep, is_kinked
+
+#: The share of its energy by which a path on the first grid may miss its minimum.
+_FIRST_STALL = 1e-2
+#: A path crosses sharp kinks if its segments' errors are this unevenly spread (2-norm over 1-norm).
+_SHARP = 0.6
+#: A path that grew by this share of its length is worse, however poorly the grid measures it.
+_MAX_DOUBT = 0.02
+#: A grid with less than this error follows its path so well that a spline can refine it.
+_RESOLVED = 5e-3
+#: Among many kinks, a search ends when this many iterations in a row gained little.
+_KINKED_WINDOW = 3
+#: Little is this many times `rtol` of the energy: on the first grid, and at least on a later one.
+#: In between it falls with the step.
+_FIRST_GAIN, _LEAST_GAIN = 2.0, 0.2
+
+
+class Level(NamedTuple):
+    """The paths on one time grid."""
+
+    nodes: Tensor
+    parts: Tensor  #: the lengths of their finely measured pieces
+    length: Tensor
+    error: Tensor  #: an estimate of the relative error that this grid leaves in their lengths
+    sharp: Tensor  #: whether they were seen to cross sharp kinks
+    converged: Tensor
+    iterations: Tensor
+    inverses: Tensor  #: the matrices of the preconditioner
+
+
+def relax(
+    metric: Metric, paths: Tensor, rtol: float, max_iterations: int, coarser: Level | None = None
+) -> Level:
+    """Minimize on one time grid, from `paths` that refine those of the `coarser` level."""
+    spent = paths.new_zeros(len(paths), dtype=torch.long) if coarser is None else coarser.iterations
+    sharp = torch.zeros_like(spent, dtype=torch.bool) if coarser is None else coarser.sharp
+    descend = _descend_over_kinks if is_kinked(metric) else _descend
+    minimum, inverses = descend(metric, paths, rtol, max_iterations - spent, coarser)
+    nodes = minimum.points
+    parts, uncut = (measure(metric, nodes, pieces) for pieces in (SUBDIVISIONS, 1))
+    length = parts.sum(1)
+
+    # The error estimate is the largest of three. Many small errors of segments leave about a sixth
+    # of their sum in the finely measured length, and more if the path has many dimensions in which
+    # to dodge kinks. A few large errors leave more. And the root of the energy exceeds the length
+    # if the speed is still uneven.
+    errors = parts.unflatten(1, (-1, SUBDIVISIONS)).sum(2) - uncut
+    total, spread = errors.abs().sum(1), errors.norm(dim=1)
+    uneven = minimum.values.sqrt() - uncut.sum(1)
+    many = total / 6 * (_tail(paths) if is_kinked(metric) else 1)
+    error = torch.stack([many, spread / 1.2, uneven]).amax(0) / length
+    error = torch.where(length == 0, 0.0, error.nan_to_num(math.inf, math.inf))
+    if coarser is not None:  # On the first grid, the errors are always unevenly spread.
+        sharp = sharp | ((spread > _SHARP * total) & (spread > rtol * length / 20))
+
+    # A grid that misjudges lengths may have made a path longer. Then the old one is kept.
+    suspect = (error > rtol) & (length > (0 if coarser is None else coarser.parts.sum(1)))
+    if len(rows := suspect.nonzero()[:, 0]):
+        old = measure(metric, paths[rows], SUBDIVISIONS)
+        doubt = (total / SUBDIVISIONS).minimum(_MAX_DOUBT * length).nan_to_num(0.0, 0.0)
+        worse = old.sum(1) < (length - doubt)[rows]
+        nodes[rows] = paths[rows].where(worse[:, None, None], nodes[rows])
+        parts[rows] = old.where(worse[:, None], parts[rows])
+
+    # Among many kinks, what a secant cuts off the path is proportional to its step. So the pieces
+    # still miss a known share of what the segments did (Richardson's extrapolation).
+    missed = errors.sum(1).nan_to_num(0.0, 0.0, 0.0) / (SUBDIVISIONS - 1) * is_kinked(metric)
+    length, iterations = parts.sum(1) + missed, spent + minimum.evaluations
+    return Level(nodes, parts, length, error, sharp, minimum.converged, iterations, inverses)
+
+
+def _tail(paths: Tensor) -> float:
+    """Return how much longer the tail of small gains is than in three dimensions."""
+    return min(4, max(1, paths.shape[2] / 3))
+
+
+def _descend(
+    metric: Metric, paths: Tensor, rtol: float, budget: Tensor, coarser: Level | None
+) -> tuple[Minimum, Tensor]:
+    """Return the minimum of paths with few kinks or none, and the preconditioner's matrices."""
+    sharp, stall = torch.zeros_like(budget).bool(), paths.new_full((len(paths),), _FIRST_STALL)
+    if coarser is not None:  # There is no use in converging further than the grid can resolve.
+        sharp, stall = coarser.sharp, stall.minimum(coarser.error / 4)
+    # Over sharp kinks, gains come in bursts with pauses between them.
+    patience = torch.where(sharp, 10, round(2 * _tail(paths)))
+    limits, inverses = Limits(rtol**2 / 8, stall.clamp(min=rtol) / _tail(paths), patience, budget), None
+    if is_deep(metric, paths.shape[2]):
+        # A tight tolerance also fixes the path's direction, but in many dimensions that takes most
+        # of the time. So it is left to `ends`, for the calls that need it.
+        limits.tolerance = min(25 * rtol**2, rtol / 20)
+        if coarser is not None:
+            resolved = ((coarser.error < _RESOLVED) & ~sharp)[:, None, None]
+            paths = resample_cubic(coarser.nodes, paths.shape[1] - 1).where(resolved, paths)
+            inverses = coarser.inverses
+    problem = PathEnergy(metric, paths, inverses)
+    return problem.minimize(limits, test_saddles=coarser is None), problem.inverses
+
+
+def _descend_over_kinks(
+    metric: Metric, paths: Tensor, rtol: float, budget: Tensor, coarser: Level | None
+) -> tuple[Minimum, Tensor]:
+    """Do the same for paths that cross kinks all along. Those leave no symmetry, and no saddle.
+
+    After its first large gains, a search only moves nodes to where their secants cut the most off
+    the kinks, which shortens no path. So it ends early, and starts again with the nodes elsewhere.
+    """
+    n_segments, inverses = paths.shape[1] - 1, None if coarser is None else coarser.inverses
+    grids = [n_segments]
+    if coarser is not None and is_deep(metric, paths.shape[2]):
+        grids.insert(0, 3 * n_segments // 4)
+    spent = torch.zeros_like(budget)
+    for grid in grids:
+        # One fixed quadrature is quicker, and errs far less than the time grid.
+        problem = KinkedEnergy(metric.fixed(), resample(paths, grid), inverses)
+        stall = rtol * (_FIRST_GAIN if coarser is None else max(_LEAST_GAIN, 6 / grid))
+        found = problem.minimize(Limits(stall / 20, stall, 2, budget - spent, _KINKED_WINDOW))
+        paths, inverses, spent = found.points, problem.inverses, spent + found.evaluations
+    return dataclasses.replace(found, evaluations=spent), problem.inverses
