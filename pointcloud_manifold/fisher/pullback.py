@@ -23,6 +23,8 @@ _SAME = 2e-4
 #: A path's length is estimated from its ends and from the point this far along it. Unlike the
 #: middle, that point is no centre of symmetry, at which a decoder might return to the same cloud.
 _INNER = 0.382
+#: Up to this many dimensions, a preconditioner takes the metric's exact matrix.
+_FEW_DIMENSIONS = 8
 #: Kinks are looked for in this many equal steps along the straight line.
 _KINK_STEPS = 64
 #: They count if a typical step turns the decoded path by this angle.
@@ -65,23 +67,22 @@ class Pullback:
 
     def matrix(self, points: Tensor) -> Tensor:
         """Return ``G``, of shape ``(B, dim, dim)``."""
-        check_matrix_size(*points.shape)
-        return self.gram(points, _axes(points))
+        return _require_finite(self._matrix(points), points)
 
     def rough_matrix(self, points: Tensor) -> Tensor:
         """Return ``G`` without waiting for the device. It is infinite outside the domain.
 
-        Among many kinks, G holds only very near its point. The far cheaper ``J' J`` then serves as
-        well, scaled to agree with G in one direction.
+        In many dimensions, and among many kinks, G holds only very near its point. The far cheaper
+        ``J' J`` then serves as well, scaled to agree with G in one direction.
         """
+        if not self.kinked and points.shape[1] <= _FEW_DIMENSIONS:
+            return self._matrix(points)
         check_matrix_size(*points.shape)
-        if not self.kinked:
-            return self._gram(points, _axes(points))
         matrices = []
         for some in points.split(max(1, self.batch_size // points.shape[1])):
             clouds, jacobians = self.linearize(some)
             probes = jacobians.sum(1, keepdim=True)
-            ratios = self.image_gram(clouds, probes) / (probes @ probes.mT)
+            ratios = self.fixed().image_gram(clouds, probes) / (probes @ probes.mT)
             matrices.append(jacobians @ jacobians.mT * ratios)
         return torch.cat(matrices).to(points)
 
@@ -183,6 +184,10 @@ class Pullback:
             masks.append(short.to(part.device) | _is_short(part, inner))
         short = torch.cat(masks)
         return [(~short, self), (short, dataclasses.replace(self, tangents=True))]
+
+    def _matrix(self, points: Tensor) -> Tensor:
+        check_matrix_size(*points.shape)
+        return self._gram(points, _axes(points))
 
     def _gram(self, points: Tensor, vectors: Tensor) -> Tensor:
         if len(points) == 0:

@@ -51,7 +51,7 @@ class WarpMetric(Pullback):
 
     def matrix(self, points: Tensor) -> Tensor:
         """Return ``G``, of shape ``(B, dim, dim)``."""
-        return super().rough_matrix(points)
+        return self._matrix(points)
 
     def rough_matrix(self, points: Tensor) -> Tensor:
         """Return an approximation of ``G`` that costs a twentieth as much."""

@@ -236,9 +236,8 @@ class Zigzag(torch.nn.Module):
 
     def forward(self, z):
         x, y = z.chunk(2, 1)
-        return torch.cat([x, y + self.unit(x @ self.inner + self.shifts) @ self.outer], 1)[
-            ..., None
-        ]
+        shear = self.unit(x @ self.inner + self.shifts) @ self.outer
+        return torch.cat([x, y + shear], 1)[..., None]
 
     def metric(self, **options):
         latent = pcm.LatentSpace(
@@ -258,10 +257,10 @@ class Zigzag(torch.nn.Module):
 def test_among_many_kinks_lengths_are_true_and_tolerances_are_met(dim):
     decoder = Zigzag(dim)
     (a, b), work = pairs(decoder, 4), []
-    for rtol in (None, 5e-3):
+    for rtol in (None, 1e-3):
         result = decoder.metric(solver=SecantSolver(rtol)).solve_geodesic(a, b)
         np.testing.assert_allclose(result.length, decoder.length(result.nodes, 4096), rtol=2e-3)
-        np.testing.assert_allclose(result.length, decoder.length(result.nodes, 1), rtol or 2e-2)
+        np.testing.assert_allclose(result.length, decoder.length(result.nodes, 1), rtol or 1e-2)
         work.append(int((result.iterations * result.n_segments).sum()))
     assert 2 * work[0] < work[1]
 
@@ -294,6 +293,24 @@ def test_a_deep_distance_has_an_accurate_gradient():
     (ours,) = torch.autograd.grad(decoder.metric().dist(a, b).sum(), a)
     (exact,) = torch.autograd.grad((decoder(a) - decoder(b)).norm(dim=1).sum(), a)
     assert ((ours - exact).norm(dim=1) < 1e-2 * exact.norm(dim=1)).all()
+
+
+def test_no_segment_hides_a_stretch_whose_ends_differ_by_a_slide():
+    angles = torch.arange(12.0).double() * np.pi / 6
+
+    def ring(z):  # Its points slide on as the first code grows, and it swells on the way.
+        turns = angles + z[:, :1].tanh() * np.pi / 6
+        radius = 1 + 0.4 * torch.exp(-8 * z[:, :1].square())
+        return torch.stack(
+            [radius * turns.cos() + z[:, :1] / 2 + z[:, 1:], radius * turns.sin()], 2
+        )
+
+    metric = pcm.LatentSpace(ring, 2, pcm.PointCloudStatisticalManifold(12, 2, 0.5)).metric
+    result = metric.solve_geodesic([-1.0, -0.5], [1.0, 1.5])
+    codes = np.asarray(metric.geodesic([-1.0, -0.5], [1.0, 1.5])(np.linspace(0, 1, 1025)))
+    speeds = metric.norm(np.diff(codes, axis=0), (codes[1:] + codes[:-1]) / 2)
+    assert float(result.length) == pytest.approx(float(speeds.sum()), rel=3e-3)
+    assert speeds.max() < 2 * speeds.mean()
 
 
 @pytest.mark.parametrize("kind", [Sphere, FoldedPlane])

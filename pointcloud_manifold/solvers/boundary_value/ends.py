@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._progress import progress
-from pointcloud_manifold.solvers.boundary_value.energy import PathEnergy
-from pointcloud_manifold.solvers.boundary_value.secant import SECOND_SEGMENTS
+from pointcloud_manifold.solvers.boundary_value.energy import KinkedEnergy, PathEnergy
+from pointcloud_manifold.solvers.boundary_value.secant import FEWER_SEGMENTS, SECOND_SEGMENTS
 from pointcloud_manifold.solvers.lbfgs import Limits
 from pointcloud_manifold.solvers.linear import DampedSolver
 from pointcloud_manifold.solvers.paths import energy, groups, kink_groups, resample
@@ -69,39 +69,36 @@ def polish(metric: Metric, result: GeodesicResult) -> GeodesicResult:
 
     An error in the direction changes the length only by its square, so the solver leaves it.
     """
-    n_segments, dim = result.nodes.shape[1] - 1, result.nodes.shape[2]
-    # A loose solver's grid will do for the length, but a finer one improves the direction.
-    if not is_deep(metric, dim) and (coarse := result.n_segments == 16).any():
-        nodes = resample(result.nodes, max(n_segments, SECOND_SEGMENTS))
-        counts = result.n_segments.masked_fill(coarse, SECOND_SEGMENTS)
-        result = dataclasses.replace(result, nodes=nodes, n_segments=counts)
-    budget = _POLISH_BUDGET + min(dim, _POLISH_DIMENSIONS)
+    budget = _POLISH_BUDGET + min(result.nodes.shape[2], _POLISH_DIMENSIONS)
     return _descend(metric, result, lambda rtol: Limits(60 * rtol**4, 100 * rtol**3, 8, budget))
 
 
 def _descend(
     metric: Metric, result: GeodesicResult, limits_for: Callable[[float], Limits]
 ) -> GeodesicResult:
-    """Minimize each converged path on its own grid, within the limits for the metric's `rtol`."""
-    nodes, (_, n_nodes, dim) = result.nodes.clone(), result.nodes.shape
-    counts = result.n_segments.where(result.status == Status.CONVERGED, 1)
-    batches = []
+    """Minimize each converged path further, within the limits for the metric's `rtol`."""
+    # A few segments will do for the length, but more of them improve the direction.
+    counts = result.n_segments.masked_fill(result.n_segments == FEWER_SEGMENTS, SECOND_SEGMENTS)
+    finest = result.nodes.shape[1] - 1
+    finest = SECOND_SEGMENTS if finest == FEWER_SEGMENTS else finest
+    nodes = resample(result.nodes, finest).clone()
+    result = dataclasses.replace(result, nodes=nodes, n_segments=counts)
+    counts, batches = counts.where(result.status == Status.CONVERGED, 1), []
     for group, suited in _groups(metric, result):
         split = [(torch.arange(len(group), device=group.device), suited)]
-        if is_deep(suited, dim):
-            split = kink_groups(suited, nodes[group, :: n_nodes - 1])
+        if is_deep(suited, nodes.shape[2]):
+            split = kink_groups(suited, nodes[group, ::finest])
         for some, variant in split:
-            limits, own = limits_for(suited.rtol), counts[group[some]]
-            if is_kinked(variant):
-                limits.budget = _KINKED_BUDGET
-            batches += [
-                (group[some][own == n], n, variant, limits) for n in set(own.tolist()) - {1}
-            ]
+            limits, rows = limits_for(suited.rtol), group[some]
+            limits.budget = _KINKED_BUDGET if is_kinked(variant) else limits.budget
+            sizes = set(counts[rows].tolist()) - {1}
+            batches += [(rows[counts[rows] == n], n, variant, limits) for n in sizes]
     with progress("Polishing geodesics", sum(len(rows) for rows, *_ in batches)) as bar:
         for rows, n_segments, variant, limits in bar.each(batches, lambda batch: len(batch[0])):
-            problem = PathEnergy(variant, nodes[rows, :: (n_nodes - 1) // n_segments])
-            nodes[rows] = resample(problem.minimize(limits).points, n_nodes - 1)
-    return dataclasses.replace(result, nodes=nodes)
+            kind = KinkedEnergy if is_kinked(variant) else PathEnergy
+            problem = kind(variant, nodes[rows, :: finest // n_segments], spaced=True)
+            nodes[rows] = resample(problem.minimize(limits).points, finest)
+    return result
 
 
 def distance(metric: Metric, result: GeodesicResult, starts: Tensor, ends: Tensor) -> Tensor:
@@ -120,7 +117,8 @@ class _Distance(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError("a geodesic distance has a first derivative only")
         metric, result = ctx.metric, ctx.result
-        if is_deep(metric, result.nodes.shape[2]):  # There the solver converged only the length.
+        # On these paths the solver converged only the length.
+        if is_deep(metric, result.nodes.shape[2]) or (result.n_segments == FEWER_SEGMENTS).any():
             result = solving(_descend)(
                 metric, result, lambda rtol: Limits(rtol**2 / 8, rtol / 4, 8, _POLISH_BUDGET)
             )

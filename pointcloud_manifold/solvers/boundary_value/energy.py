@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from pointcloud_manifold.ops.runtime.dispatch import from_host
 from pointcloud_manifold.solvers.lbfgs import Limits, Minimum, minimize
 from pointcloud_manifold.solvers.paths import energy, even_times, interpolate
-from pointcloud_manifold.solvers.protocol import Metric
+from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric
 
 #: The least and the most damping of the metric. In many dimensions its weak directions turn
 #: along the path, and a preconditioner that trusts them takes several times the steps.
@@ -28,6 +28,8 @@ _KINKED_DAMPING, _MAX_KINKED_DAMPING = 1 / 64, 0.5
 _MANY_DIMENSIONS = 128
 #: Up to this many nodes, a product with a dense matrix is quicker than running sums along a path.
 _FEW_NODES = 65
+#: A step between codes may grow freely to this many times the longest that its path began with.
+_REACH = 2.0
 #: The test for a saddle bends a path by enough to add this share to its energy in a flat space.
 _BEND = 0.03
 #: It then descends for at most this many evaluations.
@@ -103,14 +105,34 @@ def _times(rows: Tensor, matrices: Tensor) -> Tensor:
     return rows * matrices if matrices.shape[-1] == 1 else rows @ matrices
 
 
+def _penalize_jumps(paths: Tensor, reach: Tensor, values: Tensor, gradient: Tensor) -> None:
+    """Raise the energies and their gradient in place, where a step of the codes exceeds `reach`.
+
+    Two distant codes can decode to one shape, with its points slid along. The secant between them
+    is nearly free whatever lies between, so a search would hide much of the path in one segment.
+    """
+    steps = paths.diff(dim=1)
+    sizes = steps.norm(dim=2, keepdim=True).maximum(reach)
+    excess = sizes / reach - 1
+    factor = 1 + excess.square().sum(1, keepdim=True)
+    tension = steps * (2 * values[:, None, None] * excess / (reach * sizes))
+    gradient.mul_(factor).sub_(pad(tension, (0, 0, 1, 1)).diff(dim=1))
+    values.mul_(factor.flatten())
+
+
 class PathEnergy:
     """The energy of each path between its two fixed ends, as a batch of problems for L-BFGS.
 
-    The `inverses` of a problem on a coarser grid save computing the metric's matrices again.
+    The `inverses` of a problem on a coarser grid save computing the metric's matrices again. The
+    paths are `spaced` if their segments already have about equal lengths.
     """
 
-    def __init__(self, metric: Metric, paths: Tensor, inverses: Tensor | None = None) -> None:
-        self.metric, self.paths = metric, paths
+    def __init__(
+        self, metric: Metric, paths: Tensor, inverses: Tensor | None = None, spaced: bool = False
+    ) -> None:
+        self.metric, self.paths, self.reach = metric, paths, None
+        if spaced and isinstance(metric, PullbackMetric):
+            self.reach = _REACH * paths.diff(dim=1).norm(dim=2, keepdim=True).amax(1, keepdim=True)
         self.inverses = _inverse_matrices(metric, paths) if inverses is None else inverses
         self.springs = _Springs.of(self.inverses, paths.shape[1] - 1)
 
@@ -147,6 +169,8 @@ class PathEnergy:
     def evaluate(self, rows: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the energies, and their gradients at the inner nodes."""
         values, gradient = energy(self.metric, self._unflatten(points), guarded=True)
+        if self.reach is not None:
+            _penalize_jumps(self._unflatten(points), self.reach[rows], values, gradient)
         gradient[:, :: gradient.shape[1] - 1] = 0
         return values, gradient.flatten(1)
 
@@ -212,8 +236,10 @@ class KinkedEnergy(PathEnergy):
     mean of its matrices, which is damped so much that a new one would gain nothing.
     """
 
-    def __init__(self, metric: Metric, paths: Tensor, inverses: Tensor | None = None) -> None:
-        super().__init__(metric, paths, paths.new_ones((len(paths), 1, 1, 1)))
+    def __init__(
+        self, metric: Metric, paths: Tensor, inverses: Tensor | None = None, spaced: bool = False
+    ) -> None:
+        super().__init__(metric, paths, paths.new_ones((len(paths), 1, 1, 1)), spaced)
         if inverses is None:
             damping = min(_MAX_KINKED_DAMPING, _KINKED_DAMPING * paths.shape[2])
             inverses = _damped_inverse(_matrices(metric, paths).mean(1, keepdim=True), damping)

@@ -17,8 +17,6 @@ from pointcloud_manifold.solvers.protocol import Metric, is_deep, is_kinked
 _FIRST_STALL = 1e-2
 #: A path crosses sharp kinks if its segments' errors are this unevenly spread (2-norm over 1-norm).
 _SHARP = 0.6
-#: A path that grew by this share of its length is worse, however poorly the grid measures it.
-_MAX_DOUBT = 0.02
 #: A grid with less than this error follows its path so well that a spline can refine it.
 _RESOLVED = 5e-3
 #: Among many kinks, a search ends when this many iterations in a row gained little.
@@ -70,14 +68,13 @@ def relax(
     suspect = (error > rtol) & (length > (0 if coarser is None else coarser.parts.sum(1)))
     if len(rows := suspect.nonzero()[:, 0]):
         old = measure(metric, paths[rows], SUBDIVISIONS)
-        doubt = (total / SUBDIVISIONS).minimum(_MAX_DOUBT * length).nan_to_num(0.0, 0.0)
-        worse = old.sum(1) < (length - doubt)[rows]
+        worse = old.sum(1) < length[rows] - total[rows].nan_to_num(0.0, 0.0) / SUBDIVISIONS
         nodes[rows] = paths[rows].where(worse[:, None, None], nodes[rows])
         parts[rows] = old.where(worse[:, None], parts[rows])
 
-    # Among many kinks, what a secant cuts off the path is proportional to its step. So the pieces
-    # still miss a known share of what the segments did (Richardson's extrapolation).
-    missed = errors.sum(1).nan_to_num(0.0, 0.0, 0.0) / (SUBDIVISIONS - 1) * is_kinked(metric)
+    # Among many kinks, what a secant cuts off the path falls little faster than its step. So the
+    # pieces still miss about a quarter of what they added (Richardson's extrapolation).
+    missed = errors.sum(1).nan_to_num(0.0, 0.0, 0.0) / SUBDIVISIONS * is_kinked(metric)
     length, iterations = parts.sum(1) + missed, spent + minimum.evaluations
     return Level(nodes, parts, length, error, sharp, minimum.converged, iterations, inverses)
 
@@ -96,16 +93,20 @@ def _descend(
         sharp, stall = coarser.sharp, stall.minimum(coarser.error / 4)
     # Over sharp kinks, gains come in bursts with pauses between them.
     patience = torch.where(sharp, 10, round(2 * _tail(paths)))
-    limits, inverses = Limits(rtol**2 / 8, stall.clamp(min=rtol) / _tail(paths), patience, budget), None
+    limits, inverses = (
+        Limits(rtol**2 / 8, stall.clamp(min=rtol) / _tail(paths), patience, budget),
+        None,
+    )
     if is_deep(metric, paths.shape[2]):
         # A tight tolerance also fixes the path's direction, but in many dimensions that takes most
-        # of the time. So it is left to `ends`, for the calls that need it.
-        limits.tolerance = min(25 * rtol**2, rtol / 20)
+        # of the time. So it is left to `ends`, for the calls that need it. All further steps
+        # together gain about `dim / 4` times as much as the next one.
+        limits.tolerance = min(125 * rtol**2, rtol / min(20, max(4, paths.shape[2] / 4)))
         if coarser is not None:
             resolved = ((coarser.error < _RESOLVED) & ~sharp)[:, None, None]
             paths = resample_cubic(coarser.nodes, paths.shape[1] - 1).where(resolved, paths)
             inverses = coarser.inverses
-    problem = PathEnergy(metric, paths, inverses)
+    problem = PathEnergy(metric, paths, inverses, spaced=coarser is not None)
     return problem.minimize(limits, test_saddles=coarser is None), problem.inverses
 
 
@@ -124,7 +125,7 @@ def _descend_over_kinks(
     spent = torch.zeros_like(budget)
     for grid in grids:
         # One fixed quadrature is quicker, and errs far less than the time grid.
-        problem = KinkedEnergy(metric.fixed(), resample(paths, grid), inverses)
+        problem = KinkedEnergy(metric.fixed(), resample(paths, grid), inverses, coarser is not None)
         stall = rtol * (_FIRST_GAIN if coarser is None else max(_LEAST_GAIN, 6 / grid))
         found = problem.minimize(Limits(stall / 20, stall, 2, budget - spent, _KINKED_WINDOW))
         paths, inverses, spent = found.points, problem.inverses, spent + found.evaluations

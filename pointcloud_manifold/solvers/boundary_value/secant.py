@@ -18,7 +18,7 @@ from pointcloud_manifold.solvers.result import GeodesicResult, Status
 #: The segments of the first two time grids. Each later one has twice those of the one before.
 _FIRST_SEGMENTS, SECOND_SEGMENTS = 8, 32
 #: Those of the second grid among many kinks or in many dimensions, where each segment costs more.
-_FEWER_SEGMENTS = 16
+FEWER_SEGMENTS = 16
 #: At a sharp kink, a path cuts the corner by more than its segments' errors show: by up to this
 #: share of a segment.
 _CORNER = 0.25
@@ -62,9 +62,9 @@ class SecantSolver(GeodesicSolver):
     Parameters
     ----------
     rtol : float, optional
-        The relative error of the length, on top of that of the metric. By default 0.002 in a latent
-        space, 0.01 for a path that crosses kinks all along, as on a trained ReLU decoder, and 0.01
-        between clouds.
+        The relative error of the length, on top of that of the metric. By default 0.01 between
+        clouds, and 0.002 in a latent space. A path that crosses kinks all along, as on a trained
+        ReLU decoder, has 0.01 by default, or 0.015 beyond 128 dimensions.
     max_iterations : int
         The most evaluations of the energy for one pair, over all refinements.
     max_segments : int
@@ -99,7 +99,7 @@ class SecantSolver(GeodesicSolver):
         """Solve on ever finer time grids, each for the pairs that the one before left open."""
         rtol, most = self.rtol or metric.rtol, segment_limit(self, pairs.shape[2])
         is_costly = is_kinked(metric) or is_deep(metric, pairs.shape[2])
-        n_segments = _FEWER_SEGMENTS if is_costly else SECOND_SEGMENTS
+        n_segments = FEWER_SEGMENTS if is_costly else SECOND_SEGMENTS
         rows, results = torch.arange(len(pairs), device=pairs.device), []
         doubted = torch.zeros_like(rows, dtype=torch.bool)
         # The bar counts segments. The first grid takes more iterations, so it counts double.
