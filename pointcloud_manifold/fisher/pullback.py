@@ -31,7 +31,7 @@ _KINK_STEPS = 64
 _MIN_TURN = 0.01
 #: The default tolerance among many kinks, whose local minima differ by about as much.
 #: The second figure holds beyond the third number of dimensions.
-_KINKED_RTOL, _WIDE_RTOL, _WIDE = 1e-2, 1.5e-2, 128
+_KINKED_RTOL, _WIDE_RTOL, _WIDE = 2e-2, 3e-2, 128
 
 
 @dataclass(frozen=True)

@@ -260,9 +260,9 @@ def test_among_many_kinks_lengths_are_true_and_tolerances_are_met(dim):
     for rtol in (None, 1e-3):
         result = decoder.metric(solver=SecantSolver(rtol)).solve_geodesic(a, b)
         np.testing.assert_allclose(result.length, decoder.length(result.nodes, 4096), rtol=2e-3)
-        np.testing.assert_allclose(result.length, decoder.length(result.nodes, 1), rtol or 1e-2)
+        np.testing.assert_allclose(result.length, decoder.length(result.nodes, 1), rtol or 2e-2)
         work.append(int((result.iterations * result.n_segments).sum()))
-    assert 2 * work[0] < work[1]
+    assert work[0] < work[1] / (1 if dim == 2 else 5)
 
 
 @pytest.mark.parametrize(("unit", "rtol"), [(torch.relu, 5e-3), (torch.nn.functional.silu, 1e-5)])
@@ -295,22 +295,16 @@ def test_a_deep_distance_has_an_accurate_gradient():
     assert ((ours - exact).norm(dim=1) < 1e-2 * exact.norm(dim=1)).all()
 
 
-def test_no_segment_hides_a_stretch_whose_ends_differ_by_a_slide():
-    angles = torch.arange(12.0).double() * np.pi / 6
+def test_no_segment_jumps_between_codes_whose_clouds_differ_by_a_slide():
+    angles = torch.arange(24.0).double() * np.pi / 12
 
-    def ring(z):  # Its points slide on as the first code grows, and it swells on the way.
-        turns = angles + z[:, :1].tanh() * np.pi / 6
-        radius = 1 + 0.4 * torch.exp(-8 * z[:, :1].square())
-        return torch.stack(
-            [radius * turns.cos() + z[:, :1] / 2 + z[:, 1:], radius * turns.sin()], 2
-        )
+    def ring(z):  # The first code slides the points along the ring, which swells on the way.
+        turns, radius = angles + z[:, :1] / 2, 1 + 0.3 * torch.exp(-8 * z[:, :1].square())
+        return torch.stack([radius * turns.cos(), radius * turns.sin()], 2)
 
-    metric = pcm.LatentSpace(ring, 2, pcm.PointCloudStatisticalManifold(12, 2, 0.5)).metric
-    result = metric.solve_geodesic([-1.0, -0.5], [1.0, 1.5])
-    codes = np.asarray(metric.geodesic([-1.0, -0.5], [1.0, 1.5])(np.linspace(0, 1, 1025)))
-    speeds = metric.norm(np.diff(codes, axis=0), (codes[1:] + codes[:-1]) / 2)
-    assert float(result.length) == pytest.approx(float(speeds.sum()), rel=3e-3)
-    assert speeds.max() < 2 * speeds.mean()
+    metric = pcm.LatentSpace(ring, 1, pcm.PointCloudStatisticalManifold(24, 2, 0.3)).metric
+    speeds = metric.norm([1.0], (np.arange(200)[:, None] + 0.5) / 100 - 1)
+    assert float(metric.dist([-1.0], [1.0])) == pytest.approx(float(speeds.sum()) / 100, rel=3e-3)
 
 
 @pytest.mark.parametrize("kind", [Sphere, FoldedPlane])

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import max_pool1d, pad
 
 from pointcloud_manifold.ops.runtime.dispatch import from_host
 from pointcloud_manifold.solvers.lbfgs import Limits, Minimum, minimize
@@ -28,7 +28,7 @@ _KINKED_DAMPING, _MAX_KINKED_DAMPING = 1 / 64, 0.5
 _MANY_DIMENSIONS = 128
 #: Up to this many nodes, a product with a dense matrix is quicker than running sums along a path.
 _FEW_NODES = 65
-#: A step between codes may grow freely to this many times the longest that its path began with.
+#: A step between codes may grow freely to this many times the longest that began near it.
 _REACH = 2.0
 #: The test for a saddle bends a path by enough to add this share to its energy in a flat space.
 _BEND = 0.03
@@ -132,7 +132,7 @@ class PathEnergy:
     ) -> None:
         self.metric, self.paths, self.reach = metric, paths, None
         if spaced and isinstance(metric, PullbackMetric):
-            self.reach = _REACH * paths.diff(dim=1).norm(dim=2, keepdim=True).amax(1, keepdim=True)
+            self.reach = _REACH * max_pool1d(paths.diff(dim=1).norm(dim=2), 5, 1, 2)[..., None]
         self.inverses = _inverse_matrices(metric, paths) if inverses is None else inverses
         self.springs = _Springs.of(self.inverses, paths.shape[1] - 1)
 

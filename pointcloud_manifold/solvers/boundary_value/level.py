@@ -21,9 +21,9 @@ _SHARP = 0.6
 _RESOLVED = 5e-3
 #: Among many kinks, a search ends when this many iterations in a row gained little.
 _KINKED_WINDOW = 3
-#: Little is this many times `rtol` of the energy: on the first grid, and at least on a later one.
-#: In between it falls with the step.
-_FIRST_GAIN, _LEAST_GAIN = 2.0, 0.2
+#: On the first grid, that is `rtol` of the energy. On later ones it is `rtol` times this figure
+#: over the number of segments, but at least `rtol` times the second.
+_GAIN, _LEAST_GAIN = 3.0, 0.1
 
 
 class Level(NamedTuple):
@@ -51,15 +51,13 @@ def relax(
     parts, uncut = (measure(metric, nodes, pieces) for pieces in (SUBDIVISIONS, 1))
     length = parts.sum(1)
 
-    # The error estimate is the largest of three. Many small errors of segments leave about a sixth
-    # of their sum in the finely measured length, and more if the path has many dimensions in which
-    # to dodge kinks. A few large errors leave more. And the root of the energy exceeds the length
-    # if the speed is still uneven.
+    # The error estimate is the largest of three. Many small errors of segments leave a share of
+    # their sum in the finely measured length. A few large ones leave more. And the root of the
+    # energy exceeds the length if the speed is still uneven.
     errors = parts.unflatten(1, (-1, SUBDIVISIONS)).sum(2) - uncut
     total, spread = errors.abs().sum(1), errors.norm(dim=1)
     uneven = minimum.values.sqrt() - uncut.sum(1)
-    many = total / 6 * (_tail(paths) if is_kinked(metric) else 1)
-    error = torch.stack([many, spread / 1.2, uneven]).amax(0) / length
+    error = torch.stack([_share(metric, paths) * total, spread / 1.2, uneven]).amax(0) / length
     error = torch.where(length == 0, 0.0, error.nan_to_num(math.inf, math.inf))
     if coarser is not None:  # On the first grid, the errors are always unevenly spread.
         sharp = sharp | ((spread > _SHARP * total) & (spread > rtol * length / 20))
@@ -79,9 +77,12 @@ def relax(
     return Level(nodes, parts, length, error, sharp, minimum.converged, iterations, inverses)
 
 
-def _tail(paths: Tensor) -> float:
-    """Return how much longer the tail of small gains is than in three dimensions."""
-    return min(4, max(1, paths.shape[2] / 3))
+def _share(metric: Metric, paths: Tensor) -> float:
+    """Return how much of the segments' summed errors a finer grid could take off the length."""
+    if not is_kinked(metric):
+        return 1 / 6
+    # With enough dimensions, a path can straighten all that its secants cut off.
+    return 1 + 1 / SUBDIVISIONS if is_deep(metric, paths.shape[2]) else 1 / 3
 
 
 def _descend(
@@ -91,12 +92,11 @@ def _descend(
     sharp, stall = torch.zeros_like(budget).bool(), paths.new_full((len(paths),), _FIRST_STALL)
     if coarser is not None:  # There is no use in converging further than the grid can resolve.
         sharp, stall = coarser.sharp, stall.minimum(coarser.error / 4)
-    # Over sharp kinks, gains come in bursts with pauses between them.
-    patience = torch.where(sharp, 10, round(2 * _tail(paths)))
-    limits, inverses = (
-        Limits(rtol**2 / 8, stall.clamp(min=rtol) / _tail(paths), patience, budget),
-        None,
-    )
+    # The more dimensions, the longer the tail of small gains. Over sharp kinks, gains come in
+    # bursts with pauses between them.
+    tail, inverses = min(4, max(1, paths.shape[2] / 3)), None
+    patience = torch.where(sharp, 10, round(2 * tail))
+    limits = Limits(rtol**2 / 8, stall.clamp(min=rtol) / tail, patience, budget)
     if is_deep(metric, paths.shape[2]):
         # A tight tolerance also fixes the path's direction, but in many dimensions that takes most
         # of the time. So it is left to `ends`, for the calls that need it. All further steps
@@ -126,7 +126,7 @@ def _descend_over_kinks(
     for grid in grids:
         # One fixed quadrature is quicker, and errs far less than the time grid.
         problem = KinkedEnergy(metric.fixed(), resample(paths, grid), inverses, coarser is not None)
-        stall = rtol * (_FIRST_GAIN if coarser is None else max(_LEAST_GAIN, 6 / grid))
+        stall = rtol * (1 if coarser is None else max(_LEAST_GAIN, _GAIN / grid))
         found = problem.minimize(Limits(stall / 20, stall, 2, budget - spent, _KINKED_WINDOW))
         paths, inverses, spent = found.points, problem.inverses, spent + found.evaluations
     return dataclasses.replace(found, evaluations=spent), problem.inverses

@@ -64,7 +64,7 @@ class SecantSolver(GeodesicSolver):
     rtol : float, optional
         The relative error of the length, on top of that of the metric. By default 0.01 between
         clouds, and 0.002 in a latent space. A path that crosses kinks all along, as on a trained
-        ReLU decoder, has 0.01 by default, or 0.015 beyond 128 dimensions.
+        ReLU decoder, has 0.02 by default, or 0.03 beyond 128 dimensions.
     max_iterations : int
         The most evaluations of the energy for one pair, over all refinements.
     max_segments : int
@@ -91,6 +91,9 @@ class SecantSolver(GeodesicSolver):
         check_count(self.max_segments, "max_segments", minimum=SECOND_SEGMENTS)
 
     def _solve(self, metric: Metric, pairs: Tensor) -> GeodesicResult:
+        # In few dimensions, a tolerance that the user chose is best met by following every kink.
+        if self.rtol is not None and not is_deep(metric, pairs.shape[2]):
+            return self._refine(metric, pairs)
         with progress("Geodesics", len(pairs)) as bar:
             split = bar.each(kink_groups(metric, pairs), lambda group: len(group[0]))
             return merge([(rows, self._refine(variant, pairs[rows])) for rows, variant in split])
