@@ -118,7 +118,7 @@ class Pullback:
         It comes from differences between neighbours, so it also shows what lies between them.
         """
         dim = grid.shape[-1]
-        nodes = torch.cat([self.decoder(x) for x in grid.reshape(-1, dim).split(self.batch_size)])
+        nodes = self._decode(grid.reshape(-1, dim))
         steps = torch.gradient(nodes.unflatten(0, grid.shape[:-1]), dim=tuple(range(dim)))
         gram = self._gram_where_defined(nodes, torch.stack(steps, dim).flatten(0, dim - 1))
         return gram.view(*grid.shape, dim).to(grid)
@@ -146,8 +146,8 @@ class Pullback:
         times = torch.arange(_KINK_STEPS + 1, device=pairs.device).to(pairs)[:, None] / _KINK_STEPS
         masks = []
         for some in pairs.split(max(1, self.batch_size // len(times))):
-            codes = torch.lerp(some[:, :1], some[:, 1:], times)
-            clouds = self.decoder(codes.flatten(0, 1)).reshape(len(some), len(times), -1)
+            codes = torch.lerp(some[:, :1], some[:, 1:], times).flatten(0, 1)
+            clouds = self._decode(codes).reshape(len(some), len(times), -1)
             first, second, fourth = (
                 clouds.diff(order, 1).norm(dim=2).sort().values[:, _KINK_STEPS // 2]
                 for order in (1, 2, 4)
@@ -184,6 +184,9 @@ class Pullback:
             masks.append(short.to(part.device) | _is_short(part, inner))
         short = torch.cat(masks)
         return [(~short, self), (short, dataclasses.replace(self, tangents=True))]
+
+    def _decode(self, codes: Tensor) -> Tensor:
+        return torch.cat([self.decoder(x) for x in codes.split(self.batch_size)])
 
     def _matrix(self, points: Tensor) -> Tensor:
         check_matrix_size(*points.shape)
