@@ -1,12 +1,14 @@
 """Run the slow baselines of latent_geodesic.py, and save each curve with its time.
 
-That script starts this one, with the library under test on PYTHONPATH. A curve that is saved
-already is not solved again, so a run that was interrupted resumes.
+That script starts this one for the curves that are missing, with the library to use on PYTHONPATH.
+So a run that was interrupted resumes. A solve that outlasts --limit is saved without a curve.
 """
 
 import argparse
+import functools
 import os
 import pathlib
+import signal
 import time
 
 os.environ["GEOMSTATS_BACKEND"] = "pytorch"  # The peers need autodiff.
@@ -54,21 +56,37 @@ SOLVERS = {
 }
 
 
+@functools.cache
 def load(model_path, data_path):
     """Return a saved autoencoder, and the codes of up to 100 held-out clouds."""
     model = pcm.learning.PointCloudAutoencoder.load(model_path)
-    codes = torch.as_tensor(model.transform(np.load(data_path)["test"][:100])).double()
-    # Load the compiled kernels.
-    model.latent_space_.metric.dist(codes[0], torch.lerp(codes[0], codes[1], 1e-3))
-    return model, codes
+    return model, torch.as_tensor(model.transform(np.load(data_path)["test"][:100])).double()
+
+
+def clocks():
+    return {"wall": time.perf_counter(), "cpu": time.process_time()}
+
+
+def since(start):
+    return {clock: now - start[clock] for clock, now in clocks().items()}
+
+
+class OutOfTime(BaseException):
+    """Stops a solve, as an interrupt from the keyboard would."""
+
+
+def stop(*_):
+    raise OutOfTime
 
 
 def solve(name, latent, codes, pair):
     """Return the curve between the codes number 2 `pair` and the next, and its times."""
-    start = np.array([time.perf_counter(), time.process_time()])
-    curve = SOLVERS[name](latent, codes[2 * pair], codes[2 * pair + 1])
-    wall, cpu = np.array([time.perf_counter(), time.process_time()]) - start
-    return {"curve": curve(TIMES).detach().view(len(TIMES), -1).numpy(), "wall": wall, "cpu": cpu}
+    start = clocks()
+    try:
+        curve = SOLVERS[name](latent, codes[2 * pair], codes[2 * pair + 1])
+    except OutOfTime:
+        return since(start)
+    return since(start) | {"curve": curve(TIMES).detach().view(len(TIMES), -1).numpy()}
 
 
 def saved_path(folder, model_path, name, pair):
@@ -80,15 +98,22 @@ def main():
     parser.add_argument("data")
     parser.add_argument("folder")
     parser.add_argument("jobs", nargs="+", help="a model, a solver and a pair's number, repeated")
+    parser.add_argument("--limit", type=float, required=True, help="CPU seconds for one solve")
     args = parser.parse_args()
     warm_allocator()
+    signal.signal(signal.SIGPROF, stop)
     pathlib.Path(args.folder).mkdir(parents=True, exist_ok=True)
     for model_path, name, pair in zip(*[iter(args.jobs)] * 3, strict=True):
-        if not (path := saved_path(args.folder, model_path, name, pair)).exists():
-            model, codes = load(model_path, args.data)
-            result = solve(name, model.latent_space_, codes, int(pair))
-            np.savez(path, **result)
-            print(f"{path.stem}: {result['wall']:.1f} s", flush=True)
+        model, codes = load(model_path, args.data)
+        latent, near = model.latent_space_, torch.lerp(codes[0], codes[1], 0.01)
+        # Load the compiled kernels, and torch's code for derivatives.
+        secant(latent, codes[0], near, rtol=0.05)
+        latent.metric.squared_norm(codes[0], near.requires_grad_()).backward()
+        signal.setitimer(signal.ITIMER_PROF, args.limit)
+        result = solve(name, latent, codes, int(pair))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        np.savez(path := saved_path(args.folder, model_path, name, pair), **result)
+        print(f"{path.stem}: {result['cpu']:.1f} CPU seconds", flush=True)
 
 
 if __name__ == "__main__":

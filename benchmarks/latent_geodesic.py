@@ -1,42 +1,37 @@
-"""Latent geodesics of a trained 512-point decoder, beside the paper's solver and two peers.
+"""Latent geodesics of trained autoencoders, beside an earlier checkout and stochman.
 
-The peers run with their default settings, on this library's metric. Every curve is measured in the
-same way: by the decoded clouds at 1,025 evenly spaced times.
+    python benchmarks/latent_geodesic.py clouds.npz CHECKOUT --relu MODEL... [--smooth MODEL...]
+
+The models are saved PointCloudAutoencoders, and the pairs join the codes of the clouds under the
+key "test". A smooth model is compared with the checkout on the ReLU model of its dimension. Every
+curve is measured in the same way: by its decoded clouds at 1,025 evenly spaced times.
+
+The baselines' curves and times are kept in the folder --saved. Delete it to time them again.
 """
 
 import argparse
+import functools
+import math
 import os
 import pathlib
+import subprocess
+import sys
 
-os.environ["GEOMSTATS_BACKEND"] = "pytorch"  # PathStraightening needs autodiff.
-
+import latent_baselines
 import numpy as np
-import stochman
 import torch
-from common import listing_1, median_seconds, timed, warm_allocator
-from path_straightening import path_straightening
+from common import listing_1, median_seconds, warm_allocator
 
-import pointcloud_manifold as pcm
-
-TIMES = torch.linspace(0, 1, 1025)
-
-
-class ByMatrices(stochman.manifold.Manifold):
-    """stochman's own interface, which asks for the metric's matrices."""
-
-    def __init__(self, latent):
-        self.latent = latent
-
-    def metric(self, points):
-        return self.latent.metric.metric_matrix(points)
-
-
-class ByNorms(ByMatrices):
-    """The fastest way to give stochman this metric: it never forms a matrix."""
-
-    def inner(self, base, u, v):
-        assert u is v
-        return self.latent.metric.squared_norm(u, base)
+HERE = pathlib.Path(__file__).resolve().parents[1]
+#: Beyond this dimension, the checkout's default solver takes minutes for some pairs.
+FEW_DIMENSIONS = 16
+LABELS = {
+    "default": "the checkout",
+    "rtol=0.01": "the checkout, rtol=0.01",
+    "stochman": "stochman, given norms",
+    "matrices": "stochman, given matrices",
+    "straightening": "PathStraightening",
+}
 
 
 def paper_step(model, a, b):
@@ -48,48 +43,115 @@ def paper_step(model, a, b):
 
 
 @torch.no_grad()
-def length(latent, codes):
-    clouds = latent.decode(codes).float()
+def length(latent, curve):
+    clouds = latent.decode(torch.as_tensor(curve)).float()
     middles = (clouds[1:] + clouds[:-1]) / 2
     return float(latent.cloud_space.metric.norm(clouds.diff(dim=0), middles).sum())
 
 
+def plan(args, dims):
+    """Return the number of pairs for each ReLU model's path and the name of a baseline."""
+    counts, smooth = {}, {dims[path] for path in args.smooth}
+    for path in args.relu:
+        if dims[path] <= FEW_DIMENSIONS:
+            counts[path, "default"] = args.pairs
+        else:
+            counts[path, "rtol=0.01"] = args.pairs
+            counts[path, "default"] = args.slow_pairs if dims[path] in smooth else 0
+        counts[path, "stochman"] = args.pairs if dims[path] <= 128 else 0
+        for name in ("matrices", "straightening"):
+            counts[path, name] = args.pairs if args.peers and dims[path] == 2 else 0
+    return {key: count for key, count in counts.items() if count}
+
+
+def run_baselines(args, counts):
+    """Solve what is not saved yet, and return the results for each key of `counts`."""
+    files = {
+        key: [latent_baselines.saved_path(args.saved, *key, i) for i in range(count)]
+        for key, count in counts.items()
+    }
+    jobs = {args.checkout: [], HERE: []}
+    for (path, name), own in files.items():
+        library = args.checkout if name in ("default", "rtol=0.01") else HERE
+        jobs[library] += [x for i, f in enumerate(own) if not f.exists() for x in (path, name, i)]
+    for library, missing in jobs.items():
+        if missing:
+            command = [sys.executable, latent_baselines.__file__, args.data, args.saved, *missing]
+            command += ["--limit", args.limit]
+            environment = os.environ | {"PYTHONPATH": str(library)}
+            subprocess.run(list(map(str, command)), env=environment, check=True)
+    return {key: [dict(np.load(f)) for f in own] for key, own in files.items()}
+
+
+def compare(label, theirs, ours, clock, latent=None):
+    """Print a baseline's mean time over ours, and how much longer each of our curves is."""
+    ours = ours[: len(theirs)]
+    seconds, own = (np.mean([x[clock] for x in results]) for results in (theirs, ours))
+    line = f"  {label:32}{seconds:8.2f} s{seconds / own:7.1f}x   pairs: {len(theirs)}"
+    if any("curve" not in x for x in theirs):
+        line += "   stopped unfinished"
+    elif latent is not None:
+        ratios = [
+            x["length"] / length(latent, y["curve"]) for x, y in zip(ours, theirs, strict=True)
+        ]
+        line += "   ours longer by " + " ".join(f"{ratio - 1:+.1%}" for ratio in ratios)
+    print(line, flush=True)
+
+
+def time_ours(path, model, codes, args):
+    latent = model.latent_space_
+    latent.metric.dist(codes[-1], torch.lerp(codes[-1], codes[-2], 0.3))  # Warm the caches.
+    ours = [latent_baselines.solve("default", latent, codes, i) for i in range(args.pairs)]
+    for result in ours:
+        result["length"] = length(latent, result["curve"])
+    error = float(latent.metric.dist(codes[0], codes[1])) / ours[0]["length"] - 1
+    seconds = np.mean([x[args.clock] for x in ours])
+    print(f"{path.stem}, {codes.shape[1]} dimensions")
+    print(f"  {'ours':32}{seconds:8.2f} s   the first reported length errs by {error:+.2%}")
+    n_codes = args.codes or (12 if codes.shape[1] <= FEW_DIMENSIONS else 5)
+    n_pairs, start = math.comb(n_codes, 2), latent_baselines.clocks()
+    latent.metric.dist_pairwise(codes[:n_codes])
+    each = latent_baselines.since(start)[args.clock] / n_pairs
+    label = f"ours, in a matrix of {n_codes} codes"
+    print(f"  {label:32}{each:8.2f} s   so 100 codes take {each * 4950 / 60:.0f} minutes")
+    return ours
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("npz", nargs="?", type=pathlib.Path, help="clouds, under the key 'points'")
-    parser.add_argument("--pairs", type=int, default=8)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("data", type=pathlib.Path)
+    parser.add_argument("checkout", type=pathlib.Path)
+    parser.add_argument("--relu", type=pathlib.Path, nargs="+", required=True)
+    parser.add_argument("--smooth", type=pathlib.Path, nargs="+", default=[])
+    parser.add_argument("--saved", type=pathlib.Path, default="latent_baselines")
+    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--slow-pairs", type=int, default=1, help="for the slowest baseline")
+    parser.add_argument("--limit", type=float, default=600, help="CPU seconds for one baseline")
+    parser.add_argument("--codes", type=int, help="of the distance matrix; by default a few")
+    parser.add_argument("--peers", action="store_true", help="add more peers in two dimensions")
+    parser.add_argument("--clock", choices=("wall", "cpu"), default="wall")
     args = parser.parse_args()
     warm_allocator()
-    rng = np.random.default_rng(0)
-    if args.npz:
-        clouds = rng.permutation(np.load(args.npz)["points"])[:1000, :512]
-    else:
-        classes = ("cylinder", "cone", "ellipsoid")
-        clouds, _ = pcm.datasets.make_shapes(600, classes=classes, random_state=0)
-    model = pcm.learning.PointCloudAutoencoder(random_state=2).fit(clouds.astype(np.float32))
-    latent, codes = model.latent_space_, model.transform(clouds)
-    pairs = torch.tensor(rng.choice(codes, (args.pairs, 2), replace=False), dtype=torch.float64)
-
-    solvers = {
-        "ours": latent.metric.geodesic,
-        "stochman": lambda a, b: ByMatrices(latent).connecting_geodesic(a[None], b[None])[0],
-        "stochman, norms": lambda a, b: ByNorms(latent).connecting_geodesic(a[None], b[None])[0],
-        "PathStraightening": lambda a, b: path_straightening(latent).geodesic_bvp(b, a),
-        "straight line": lambda a, b: lambda t: torch.lerp(a, b, t[:, None]),
-    }
-    latent.metric.dist(*pairs[0])  # Load the compiled kernels.
-    print(f"{'':18} {'seconds':>8} {'/ ours':>7}   lengths")
-    ours = None
-    for name, solve in solvers.items():
-        seconds, curves = zip(*(timed(lambda f=solve, x=x: f(*x)) for x in pairs), strict=True)
-        ours = ours or np.mean(seconds)
-        lengths = " ".join(f"{length(latent, curve(TIMES).view(-1, 2)):6.2f}" for curve in curves)
-        print(f"{name:18} {np.mean(seconds):8.3f} {np.mean(seconds) / ours:7.1f}   {lengths}")
-    paper = 5000 * median_seconds(lambda: paper_step(model, *pairs[0]))
-    print(
-        f"{'paper':18} {paper:8.0f} {paper / ours:7.0f}   (5,000 times the median of a few steps)"
-    )
-    print("targets: 5x both peers, with curves no longer than theirs, and 2,000x the paper")
+    loaded = {path: latent_baselines.load(path, args.data) for path in args.relu + args.smooth}
+    dims = {path: codes.shape[1] for path, (_, codes) in loaded.items()}
+    baselines = run_baselines(args, plan(args, dims))
+    for path, (model, codes) in loaded.items():
+        ours = time_ours(path, model, codes, args)
+        for (other, name), theirs in baselines.items():
+            if other == path:
+                compare(LABELS[name], theirs, ours, args.clock, model.latent_space_)
+            elif path in args.smooth and dims[other] == dims[path] and name == "default":
+                compare("the checkout, on the ReLU model", theirs, ours, args.clock)
+        if args.peers and dims[path] == 2:
+            step = median_seconds(functools.partial(paper_step, model, *codes[:2]))
+            compare(
+                "the paper's, extrapolated",
+                [{args.clock: 5000 * step}] * len(ours),
+                ours,
+                args.clock,
+            )
 
 
 if __name__ == "__main__":
