@@ -1,6 +1,6 @@
 """Tables 1, 2 and 7 of "A Statistical Manifold Framework for Point Cloud Data".
 
-    python benchmarks/experiments/modelnet.py {search,table1,long,table2,table7} DATA
+    python benchmarks/experiments/modelnet.py {search,table1,hellinger,table2,table7} DATA
 
 DATA is a folder with modelnet40_train.npz, modelnet40_test.npz and modelnet10.npz, each with
 `points`, `labels` and `split`, z up. Autoencoders are pre-trained on ModelNet40's training set,
@@ -8,48 +8,43 @@ without labels. `search` sees no test data. A stopped command goes on where it w
 """
 
 import functools
+import itertools
 import pathlib
 
 import jobs
 import transfer
-
-
-def weighted(weight, **options):
-    """The regularizer on the integral, with a weight in squared bandwidths."""
-    return {
-        "regularizer": "fisher",
-        "regularizer_weight": weight,
-        "weight_unit": "bandwidth",
-        "regularizer_options": options,
-    }
-
 
 VARIANTS = {
     "plain": {"regularizer": None},
     "+E": {"regularizer": "euclidean"},
     "+I, points": {"regularizer": "points"},
     "+I, integral": {"regularizer": "fisher"},
-    "+I, relaxed": weighted(0.1, form="relaxed"),  # The best of the search.
+    "+I, relaxed": {
+        "regularizer": "fisher",
+        "regularizer_weight": 0.1,
+        "weight_unit": "bandwidth",
+        "regularizer_options": {"form": "relaxed"},
+    },
 }
-UNTRAINED = {"regularizer": None, "n_steps": 1, "learning_rate": 1e-12}
-#: What the CPU preset changes in the paper's settings. It also keeps only 512 points.
+#: What the CPU preset changes in the paper's settings.
 SHORT = {
-    "n_steps": 1200,
     "learning_rate": 5e-4,
     "schedule": "linear",
     "augmentation": None,
+    "regularizer": None,
     "checkpoint_every": 1000,
 }
-SEEDS = range(3)
+#: DGCNN with two layers of its four, fewer neighbours, and twice the channels.
+SHALLOW = {"dgcnn": {"k": 10, "edge_widths": [64, 64]}, "latent_dim": 1024}
+#: The paper's 500 epochs, in steps of 16 of ModelNet40's training shapes.
+PAPER_STEPS = 500 * 615
 
 
-def make_job(options, settings, architecture="fcnet", seed=0, n_points=512, **data):
-    if options.preset == "paper":
-        n_points = None
-    else:
-        settings = SHORT | ({"n_steps": 600} if architecture == "dgcnn-fcnet" else {}) | settings
-    job = {"architecture": architecture, "n_points": n_points, "seed": seed}
-    return job | data | {"settings": settings}
+def make_job(scored_at, architecture="dgcnn-fcnet", n_points=None, seed=0, **settings):
+    """Return a job that trains up to the last step in `scored_at`."""
+    job = {"architecture": architecture, "n_points": n_points, "seed": seed, "scored_at": scored_at}
+    job |= {key: settings.pop(key) for key in ("dgcnn", "noise", "validating") if key in settings}
+    return job | {"settings": settings | {"n_steps": max(scored_at[-1], 1)}}
 
 
 def run(options, groups, work=None, name="result"):
@@ -62,98 +57,107 @@ def run(options, groups, work=None, name="result"):
 
 
 def print_accuracies(results, sets=tuple(transfer.FILES)):
-    columns = [(name, protocol) for protocol in transfer.PROTOCOLS for name in sets]
+    columns = list(itertools.product(sets, transfer.PROTOCOLS))
+    rows = []
+    for label, group in results.items():
+        for i, step in enumerate(group[0]["job"]["scored_at"]):
+            scores = [x["scores"][i] for x in group]
+            rows.append([label, step])
+            rows[-1] += [jobs.spread([x[a][b] for x in scores], scale=100) for a, b in columns]
+            rows[-1].append(jobs.spread([x["chamfer"] for x in scores], scale=1e3))
+            rows[-1].append(jobs.spread([x["MN40"]["spread"] for x in scores]))
+    jobs.print_table(["", "steps", *map(", ".join, columns), "Chamfer x 1000", "spread"], rows)
     rows = [
         [
             label,
-            len(group),
-            *(jobs.spread([x[a][b] for x in group], scale=100) for a, b in columns),
-            jobs.spread([sum(x["chamfer"] for x in group) / len(group)], scale=1e3),
-            jobs.spread([sum(x["distortion"] for x in group) / len(group)], 2),
-            jobs.spread([sum(x["MN40"]["spread"] for x in group) / len(group)]),
-            jobs.spread([sum(x["training_seconds"] for x in group) / len(group) / 60]),
+            jobs.spread([x["distortion"] for x in group], 2),
+            jobs.spread([x["training_seconds"] for x in group], scale=1 / 60),
         ]
         for label, group in results.items()
     ]
-    extras = ["Chamfer x 1000", "distortion", "spread of codes", "CPU minutes"]
-    jobs.print_table(["", "seeds", *map(", ".join, columns), *extras], rows)
+    jobs.print_table(["", "final distortion", "CPU minutes of training"], rows)
 
 
 def search(options):
+    """Change one thing at a time, in short runs that are scored on validation shapes."""
+    untrained, trained, both = [0], [500], [0, 500]
+    fcnet = {"architecture": "fcnet"}
     recipes = {
-        "untrained": UNTRAINED,
-        "plain": VARIANTS["plain"],
-        "+I, weight 0.5": weighted(0.5),
-        "+I, weight 10 (default)": VARIANTS["+I, integral"],
-        "+I, weight 100": weighted(100),
-        "+I, relaxed, weight 0.1": VARIANTS["+I, relaxed"],
-        "+I, k = 2, weight 1.6": weighted(1.6) | {"k": 2.0},
+        "shallow DGCNN": (both, SHALLOW),
+        "shallow DGCNN, 1,024 points": (untrained, SHALLOW | {"n_points": 1024}),
+        "shallow DGCNN, +I, integral": (trained, SHALLOW | VARIANTS["+I, integral"]),
+        "shallow DGCNN, +I, relaxed": (trained, SHALLOW | VARIANTS["+I, relaxed"]),
+        "shallow DGCNN, turned at random": (trained, SHALLOW | {"augmentation": {}}),
+        "DGCNN": (both, {}),
+        "FcNet": (both, fcnet),
+        "FcNet, four turns": (both, fcnet | {"n_turns": 4}),
     }
-    groups = {name: [make_job(options, x, validating=True)] for name, x in recipes.items()}
-    groups["DGCNN, plain"] = [make_job(options, VARIANTS["plain"], "dgcnn-fcnet", validating=True)]
+    common = SHORT | {"n_points": 256, "validating": True}
+    groups = {label: [make_job(steps, **common | x)] for label, (steps, x) in recipes.items()}
     print_accuracies(run(options, groups), ["MN40"])
 
 
-def table1_jobs(options):
+def table1_jobs(options, **data):
     if options.preset == "paper":
+        scored_at = [0, PAPER_STEPS // 100, PAPER_STEPS // 10, PAPER_STEPS]
         return {
-            f"{name}, {variant}": [make_job(options, settings, name, seed) for seed in SEEDS]
+            f"{name}, {variant}": [
+                make_job(scored_at, name, seed=seed, **settings, **data) for seed in range(3)
+            ]
             for name in ("fcnet", "foldingnet", "pointcapsnet", "dgcnn-fcnet")
             for variant, settings in VARIANTS.items()
         }
-    weak = {"+I, weight 0.9": weighted(20 / 512**0.5)}
     return {
-        f"fcnet, {variant}": [
-            make_job(options, settings, seed=seed)
-            for seed in (SEEDS[:1] if variant in ("untrained", "+E") else SEEDS)
-        ]
-        for variant, settings in ({"untrained": UNTRAINED} | VARIANTS | weak).items()
+        variant: [make_job(scored_at, **SHORT | SHALLOW | VARIANTS[variant], **data)]
+        for variant, scored_at in (("plain", [0, 615, 1845]), ("+I, integral", [615, 1845]))
     }
 
 
 def table1(options):
-    print_accuracies(run(options, table1_jobs(options)))
-
-
-def long(options):
-    """The best architecture and loss of the search, on all 1,024 points and for longer."""
-    recipes = {"untrained": UNTRAINED, "+I, relaxed": VARIANTS["+I, relaxed"] | {"n_steps": 1800}}
-    groups = {
-        f"dgcnn-fcnet, {name}": [make_job(options, settings, "dgcnn-fcnet", n_points=1024)]
-        for name, settings in recipes.items()
-    }
+    groups = table1_jobs(options)
     print_accuracies(run(options, groups))
+    label = next(iter(groups))
+    print(
+        label,
+        "by svm_transfer:",
+        jobs.run(options.out, groups[label], transfer.library_score, "svm"),
+    )
+
+
+def hellinger(options):
+    work = functools.partial(transfer.hellinger_kernel, data=options.data)
+    results = jobs.run(options.out, [{"hellinger": name} for name in transfer.FILES], work)
+    rows = [
+        [name, f"{100 * x['accuracy']:.1f}", x["gamma"], f"{x['cpu_seconds'] / 60:.1f}"]
+        for name, x in zip(transfer.FILES, results, strict=True)
+    ]
+    jobs.print_table(["", "accuracy", "gamma", "CPU minutes"], rows)
 
 
 def table2(options):
-    levels, variants = (0.01, 0.05, 0.1, 0.2), list(VARIANTS)
-    if options.preset == "cpu":
-        levels, variants = (0.1,), ["plain", "+I, points", "+I, relaxed"]
-    groups = {
-        f"{level:.0%}, {variant}": [make_job(options, VARIANTS[variant], noise=level)]
-        for level in levels
-        for variant in variants
-    }
-    print_accuracies(run(options, groups))
+    for level in (0.01, 0.05, 0.1, 0.2):
+        print(f"\nNoise of {level:.0%}")
+        print_accuracies(run(options, table1_jobs(options, noise=level)))
 
 
 def table7(options):
-    names = [f"fcnet, {variant}" for variant in ("plain", "+I, points", "+I, relaxed")]
-    groups = {name: table1_jobs(options)[name] for name in names}
+    groups = table1_jobs(options)
     run(options, groups)
     results = run(options, groups, transfer.few_labels, "few_labels")
-    for name in transfer.FILES:
-        rows = [
-            [label, protocol]
-            + [jobs.spread([x[name][protocol][i] for x in group], scale=100) for i in range(4)]
-            for protocol in transfer.PROTOCOLS
-            for label, group in results.items()
+    rows = [
+        [name, label, protocol]
+        + [
+            jobs.spread([x[name][i][protocol] for x in group], scale=100)
+            for i in range(len(transfer.FEW_LABELS))
         ]
-        jobs.print_table([name, "protocol", "50%", "10%", "5%", "1%"], rows)
+        for name, protocol in itertools.product(transfer.FILES, transfer.PROTOCOLS)
+        for label, group in results.items()
+    ]
+    jobs.print_table(["", "", "protocol", *(f"{x:.0%}" for x in transfer.FEW_LABELS)], rows)
 
 
 if __name__ == "__main__":
-    experiments = {work.__name__: work for work in (search, table1, long, table2, table7)}
+    experiments = {work.__name__: work for work in (search, table1, hellinger, table2, table7)}
     parser = jobs.parser(__doc__, experiments)
     parser.add_argument("data", type=pathlib.Path)
     arguments = parser.parse_args()
