@@ -32,7 +32,7 @@ SHORT = {
     "schedule": "linear",
     "augmentation": None,
     "regularizer": None,
-    "checkpoint_every": 1000,
+    "checkpoint_every": 410,
 }
 #: DGCNN with two layers of its four, fewer neighbours, and twice the channels.
 SHALLOW = {"dgcnn": {"k": 10, "edge_widths": [64, 64]}, "latent_dim": 1024}
@@ -84,13 +84,11 @@ def search(options):
     fcnet = {"architecture": "fcnet"}
     recipes = {
         "shallow DGCNN": (both, SHALLOW),
-        "shallow DGCNN, 1,024 points": (untrained, SHALLOW | {"n_points": 1024}),
-        "shallow DGCNN, +I, integral": (trained, SHALLOW | VARIANTS["+I, integral"]),
-        "shallow DGCNN, +I, relaxed": (trained, SHALLOW | VARIANTS["+I, relaxed"]),
         "shallow DGCNN, turned at random": (trained, SHALLOW | {"augmentation": {}}),
-        "DGCNN": (both, {}),
+        "shallow DGCNN, 512 points": (untrained, SHALLOW | {"n_points": 512}),
+        "DGCNN": (untrained, {}),
         "FcNet": (both, fcnet),
-        "FcNet, four turns": (both, fcnet | {"n_turns": 4}),
+        "FcNet, four turns": (untrained, fcnet | {"n_turns": 4}),
     }
     common = SHORT | {"n_points": 256, "validating": True}
     groups = {label: [make_job(steps, **common | x)] for label, (steps, x) in recipes.items()}
@@ -109,7 +107,7 @@ def table1_jobs(options, **data):
         }
     return {
         variant: [make_job(scored_at, **SHORT | SHALLOW | VARIANTS[variant], **data)]
-        for variant, scored_at in (("plain", [0, 615, 1845]), ("+I, integral", [615, 1845]))
+        for variant, scored_at in (("plain", [0, 410, 1230]), ("+I, integral", [410, 1230]))
     }
 
 
