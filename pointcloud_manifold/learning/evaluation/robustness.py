@@ -92,9 +92,10 @@ def few_label_transfer(
     data, scores = (train_codes, train_labels, test_codes, test_labels), {}
     with progress("Fitting SVMs", len(seeds) * sum(shares)) as bar:
         for share in shares:
+            turns = bar.each([share] * len(seeds), float)  # A fit's time follows its share.
             draws = tuple(
                 svm_transfer(*data, protocol=protocol, C=C, label_share=share, random_state=seed)
-                for seed in bar.each(seeds.tolist(), lambda _, share=share: share)
+                for _, seed in zip(turns, seeds.tolist(), strict=True)
             )
             accuracies = np.array([draw.accuracy for draw in draws])
             scores[share] = FewLabelScore(float(accuracies.mean()), float(accuracies.std()), draws)
