@@ -123,10 +123,18 @@ class Bar:
                 self._line.draw(share, now - self._start)
 
 
-class _Line(tqdm):
+class TextBar(tqdm):
     """A bar as text, which notebooks show too. It makes room for the user's own tqdm bars."""
 
     monitor_interval = 0  # tqdm would start a thread that outlives the bar.
+
+
+# tqdm's own lock comes from multiprocessing, whose start method could then no longer be chosen.
+TextBar.set_lock(threading.RLock())
+
+
+class _Line(TextBar):
+    """The line that a `Bar` draws."""
 
     def __init__(self, description: str, share: float, seconds: float) -> None:
         self._seconds = seconds
@@ -142,7 +150,3 @@ class _Line(tqdm):
     def format_dict(self) -> dict[str, Any]:
         """Count the time from the start of the call, and not from the first drawing."""
         return super().format_dict | {"elapsed": self._seconds, "initial": 0, "rate": None}
-
-
-# tqdm's own lock comes from multiprocessing, whose start method could then no longer be chosen.
-_Line.set_lock(threading.RLock())

@@ -1,5 +1,7 @@
 """Tell which clouds of a set are in other units than the rest."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -12,10 +14,17 @@ _TOO_LARGE, _TOO_SMALL = 20, 100
 def check_one_unit(clouds: Tensor, suspects: NDArray | bool = True) -> None:
     """Refuse clouds ``(..., n, D)`` if any of the `suspects` stands apart by its width."""
     widths = (clouds.amax(-2) - clouds.amin(-2)).amax(-1).cpu().numpy()
+    check_alike(widths, lambda *index: f"clouds{list(index)}", suspects)
+
+
+def check_alike(
+    widths: NDArray, name_of: Callable[..., str], suspects: NDArray | bool = True
+) -> None:
+    """Do :func:`check_one_unit` given the clouds' `widths`, and a cloud's name for its index."""
     if (odd := stands_apart(widths) & suspects).any():
         first = tuple(np.argwhere(odd)[0].tolist())
         raise ValueError(
-            f"clouds{list(first)} seems to be in other units: it is {widths[first]:.3g} wide, "
+            f"{name_of(*first)} seems to be in other units: it is {widths[first]:.3g} wide, "
             f"against {np.median(widths[~odd]):.3g} for the rest ({odd.sum()} of {odd.size} clouds "
             "differ so). Rescale them"
         )

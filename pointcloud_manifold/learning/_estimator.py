@@ -23,7 +23,7 @@ from pointcloud_manifold.learning.recipes.networks import (
     load_weights,
 )
 from pointcloud_manifold.learning.tensor_file import with_prefix
-from pointcloud_manifold.learning.training._checkpoint import digest, identify
+from pointcloud_manifold.learning.training._checkpoint import identify
 from pointcloud_manifold.learning.training.objective import Objective
 from pointcloud_manifold.learning.training.run import Run
 from pointcloud_manifold.learning.training.trainable import Trainable
@@ -128,14 +128,9 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable
             model.up_axis_ = up_axis
             return model._start(run)
 
-        self._train(
-            start,
-            clouds,
-            validation_clouds,
-            labels,
-            up_axis=up_axis if self.augmentation is None else 2,  # Only default views turn by it.
-            warm_start=digest(self._weights().values()) if self._is_warm else None,
-        )
+        # Only the default views of format versions 1 and 2 turn about this axis in training.
+        of_views = up_axis if self.augmentation is None else 2
+        self._train(start, clouds, validation_clouds, labels, up_axis=of_views)
         self.__dict__.pop("latent_space_", None)
         return self
 
@@ -204,8 +199,7 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable
         self.n_points_, self.ambient_dim_ = n_points, spec.ambient_dim
 
     def _weights(self) -> dict[str, Tensor]:
-        tensors = self.encoder_.units.state_dict(prefix="units/")
-        tensors |= self.encoder_.network.state_dict(prefix="encoder/")
+        tensors = self.encoder_.weights()
         if self.decoder_ is not None:
             tensors |= self.decoder_.network.state_dict(prefix="decoder/")
         return tensors
@@ -218,7 +212,7 @@ class CodeEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable
             "n_points": self.n_points_,
             "up_axis": self.up_axis_,
         }
-        return header, tensors | self._weights()
+        return header, tensors
 
     @classmethod
     def _from_contents(

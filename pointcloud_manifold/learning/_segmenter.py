@@ -148,15 +148,14 @@ class PartSegmenter(Trainable):
             model._set_fitted(encoder, head, classes, names, allowed)
             return _Segmentation(encoder, head, classes)
 
-        identity = {
-            "parts": None,
-            "encoder_weights": list(encoder.state_dict().values()),
-            "warm_start": digest(self.head_.state_dict().values()) if is_warm else None,
-        }
+        identity: dict[str, Any] = {"encoder_weights": list(encoder.state_dict().values())}
         if self.checkpoint_dir is not None and parts is not None:
             targets = digest(torch.tensor(np.searchsorted(classes, each)) for each in parts)
             identity["parts"] = f"{(len(source), n_points)} of torch.int64 with digest {targets}"
-        return self._train(start, source, **identity)
+        self._train(start, source, **identity)
+        # A finished checkpoint may hold other categories, which have no part in training.
+        self._set_fitted(self.encoder_, self.head_, classes, names, allowed)
+        return self
 
     def predict(self, clouds: Any, categories: Any = None) -> np.ndarray:
         """Return the part of each point.
@@ -281,11 +280,10 @@ class PartSegmenter(Trainable):
             "classes": to_json(self.classes_, "parts"),
             "categories": to_json(self._categories, "categories"),
         }
-        tensors["allowed"] = torch.tensor(self._allowed)
-        modules = {"units": self.encoder_.units, "encoder": network, "head": self.head_}
-        for name, module in modules.items():
-            tensors |= module.state_dict(prefix=f"{name}/")
-        return header, tensors
+        return header, tensors | {"allowed": torch.tensor(self._allowed)}
+
+    def _weights(self) -> dict[str, Tensor]:
+        return self.encoder_.weights() | self.head_.state_dict(prefix="head/")
 
     @classmethod
     def _from_contents(

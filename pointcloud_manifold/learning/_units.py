@@ -103,6 +103,10 @@ class EncoderInUnits(_InUnits):
         codes = self._batched(self.network, self.units.remove(clouds, self._network_dtype))
         return codes.to(self.units.centre.dtype)
 
+    def weights(self) -> dict[str, Tensor]:
+        """Return the state, by the names that it has in a file."""
+        return self.units.state_dict(prefix="units/") | self.network.state_dict(prefix="encoder/")
+
     def pooled_over_turns(self, clouds: Tensor, n_turns: int, up_axis: int) -> Tensor:
         """Return the maximum of the codes over `n_turns` equal turns about the data's centre."""
         codes, dim = self(clouds), clouds.shape[-1]

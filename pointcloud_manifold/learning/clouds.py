@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from pointcloud_manifold._validation import check_count
 from pointcloud_manifold.nn import Augmentation
@@ -19,9 +18,7 @@ _SMALLEST_MARKER = min(map(abs, _CUSTOMARY_MARKERS))
 _RADIUS_SAMPLE = 16
 
 
-def check_no_data_points(
-    clouds: Sequence[Any] | Tensor, name: str, typical_radius: float | None = None
-) -> None:
+def check_no_data_points(clouds: Sequence[Any], name: str) -> None:
     """Refuse points that stand for missing data, such as -9999, naming their cloud and row.
 
     Such markers are known by a wide empty gap between them and the rest of their cloud, whatever
@@ -34,23 +31,24 @@ def check_no_data_points(
         They are finite, and may differ in size and place.
     name : str
         The argument's name, for the error.
-    typical_radius : float, optional
-        No cloud counts as smaller than this, so a shape may have a tight cluster and a few points
-        beside it. By default it is estimated from `clouds`.
     """
-    radius = estimate_radius(clouds) if typical_radius is None else typical_radius
+    radius = estimate_radius(clouds)
     for index, cloud in enumerate(clouds):
         check_no_data_point(cloud, name, index, radius)
 
 
-def estimate_radius(clouds: Sequence[Any] | Tensor) -> float:
+def estimate_radius(clouds: Sequence[Any]) -> float:
     """Return the typical radius of `clouds`, which no-data points do not change."""
     sample = clouds[:: max(1, len(clouds) // _RADIUS_SAMPLE)]
     return float(np.median([np.median(_radii(cloud)[0]) for cloud in sample]))
 
 
 def check_no_data_point(cloud: Any, name: str, index: int, typical_radius: float) -> None:
-    """Do :func:`check_no_data_points` for the one `cloud` with that `index`."""
+    """Do :func:`check_no_data_points` for the one `cloud` with that `index`.
+
+    No cloud counts as smaller than `typical_radius`, so a shape may have a tight cluster and a few
+    points beside it.
+    """
     points = np.asarray(cloud, np.float64)
     may_be_marked = np.abs(points).max() >= _SMALLEST_MARKER
     is_marked = may_be_marked and np.isin(points, _CUSTOMARY_MARKERS).any()

@@ -69,16 +69,17 @@ class CloudSource:
     """
 
     n_points: int | None = None
-    has_parts = False
+    has_parts = parts_are_in_items = False
 
     def __init__(self, value: Any, name: str) -> None:
-        self.name, self._workers, collate, rows = name, {}, None, None
+        self.name, self._workers, collate = name, {}, None
         if isinstance(value, torch_data.DataLoader):
             if value.num_workers:
                 self._workers = {option: getattr(value, option) for option in _WORKER_OPTIONS}
-            if value.batch_sampler and value.collate_fn is not torch_data.default_collate:
+            is_batched = value.batch_sampler is not None
+            if is_batched and value.collate_fn is not torch_data.default_collate:
                 collate = value.collate_fn
-            value, rows = value.dataset, _sampled_rows(value, name)
+            value = _sampled_items(value, name)
         elif isinstance(value, CloudSet):
             value = value.points
         if isinstance(value, torch_data.IterableDataset | Iterator):
@@ -93,10 +94,10 @@ class CloudSource:
             self.batch_shape, self.n_points = tuple(array.shape[:-2]), array.shape[-2]
             value = array.reshape(-1, *array.shape[-2:]).numpy()
         else:
-            self.batch_shape = (len(value if rows is None else rows),)
+            self.batch_shape = (len(value),)
         self._reader = _Reader(value, name, collate, is_dataset)
         self._reader.is_checked = self.n_points is not None
-        self._rows = np.arange(len(value)) if rows is None else rows
+        self._rows = np.arange(len(value))
         self._loader: torch_data.DataLoader | None = None
 
     @classmethod
@@ -116,13 +117,12 @@ class CloudSource:
 
     def set_parts(self, parts: Any) -> None:
         """Read each cloud with the parts of its points: from `parts`, or if None, from its item."""
-        if parts is not None and len(parts) != len(self._reader.items):
+        if parts is not None and len(parts) != len(self):
             raise ValueError(
-                f"parts must have an entry for each of the {len(self._reader.items)} clouds, "
-                f"got {len(parts)}"
+                f"parts must have an entry for each of the {len(self)} clouds, got {len(parts)}"
             )
         self.has_parts = self._reader.has_parts = True
-        self._reader.parts = parts
+        self._reader.parts, self.parts_are_in_items = parts, parts is None
 
     def index_of(self, row: int) -> int:
         """Return the index by which the user knows the cloud in `row`."""
@@ -234,16 +234,16 @@ def _split_item(item: Any, name: str) -> tuple[Any, Any, Any]:
     return cloud, label, parts
 
 
-def _sampled_rows(loader: torch_data.DataLoader, name: str) -> np.ndarray | None:
-    """Return the rows that a DataLoader keeps to, or None if it reads them all."""
-    sampler: Any = loader.batch_sampler or loader.sampler
+def _sampled_items(loader: torch_data.DataLoader, name: str) -> torch_data.Dataset:
+    """Return a DataLoader's Dataset, or the part of it that its sampler keeps to."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     if type(sampler) is torch_data.BatchSampler:
         sampler = sampler.sampler
     if isinstance(sampler, torch_data.SubsetRandomSampler):
-        return np.asarray(sampler.indices)
+        return torch_data.Subset(loader.dataset, np.asarray(sampler.indices).tolist())
     plain = torch_data.SequentialSampler | torch_data.RandomSampler | torch_data.DistributedSampler
     if isinstance(sampler, plain) or isinstance(loader.dataset, torch_data.IterableDataset):
-        return None
+        return loader.dataset
     raise ValueError(
         f"{name} is a DataLoader with a {type(sampler).__name__}, but the estimator draws its own "
         "batches: choose the clouds with a torch.utils.data.Subset instead"
@@ -252,7 +252,7 @@ def _sampled_rows(loader: torch_data.DataLoader, name: str) -> np.ndarray | None
 
 def _is_sized_object(value: Any) -> bool:
     """Whether `value` acts as a Dataset without deriving from it, as torch allows."""
-    is_known = isinstance(value, list | tuple | str | bytes | Mapping) or hasattr(value, "shape")
+    is_known = isinstance(value, list | tuple | str | bytes | Mapping)
     is_indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
     return is_indexed and not is_known and not hasattr(value, "__array__")
 

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 from torch import nn
 
 from pointcloud_manifold.nn import Augmentation, IsometricRegularizer, make_networks
@@ -91,6 +92,16 @@ def test_an_unseeded_run_may_resume_with_freshly_built_modules(tmp_path):
     first = small(**own_networks(0), **settings).fit(CLOUDS)
     with pytest.warns(UserWarning, match="began with other weights"):
         assert_same_model(small(**own_networks(1), **settings).fit(CLOUDS), first)
+
+
+def test_only_the_users_own_initial_weights_must_be_the_same(tmp_path, monkeypatch):
+    """Ours come from sums over the data, which another processor rounds differently."""
+    model = small(decoder=own_networks()["decoder"], checkpoint_dir=tmp_path)
+    expected, var_mean = model.fit(CLOUDS).score(CLOUDS), torch.var_mean
+    monkeypatch.setattr(
+        torch, "var_mean", lambda *args, **kw: tuple(x * 1.0001 for x in var_mean(*args, **kw))
+    )
+    assert model.fit(CLOUDS).score(CLOUDS) == expected
 
 
 def test_two_fits_cannot_share_a_folder(tmp_path, steps):

@@ -39,6 +39,18 @@ class Items(data.Dataset):
         return self.make(index)
 
 
+class Table:
+    """Rows of plain lists, in an object that has a shape and is no Dataset, as Hugging Face's."""
+
+    shape = (12, 2)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return {"points": CLOUDS[index].tolist(), "label": int(LABELS[index])}
+
+
 def jittered(index):
     return CLOUDS[index] + 0.01 * (np.random.rand(24, 3) + random.random() + torch.rand(1).item())  # noqa: NPY002
 
@@ -61,6 +73,7 @@ def test_files_give_the_model_of_an_array(tmp_path):
     "clouds",
     [
         PAIRS,
+        Table(),
         data.DataLoader(PAIRS, batch_size=5, shuffle=True),
         Items(lambda i: {"points": CLOUDS[i], "label": "abc"[LABELS[i]]}),
         Items(lambda i: types.SimpleNamespace(pos=CLOUDS[i], y=torch.tensor([LABELS[i]]))),
@@ -76,6 +89,11 @@ def test_datasets_give_the_model_of_an_array_and_bring_their_labels(clouds):
 def test_a_loader_keeps_to_the_rows_of_its_sampler():
     loader = data.DataLoader(PAIRS, sampler=data.SubsetRandomSampler([1, 4, 5, 8, 9]))
     assert_same_model(small().fit(loader), small().fit(CLOUDS[[1, 4, 5, 8, 9]]))
+
+
+def test_items_of_one_class_cannot_supervise():
+    with pytest.raises(ValueError, match=r"labels must hold 2 classes or more, got only \[0\]"):
+        supervised().fit(Items(lambda i: (CLOUDS[i], 0)))
 
 
 def test_a_fit_reads_a_sample_and_its_batches_and_no_more():
@@ -150,6 +168,15 @@ def test_the_parts_stay_with_their_points(tmp_path):
         other.fit(UNEQUAL, parts[::-1])
 
 
+def test_a_segmenters_checkpoint_takes_other_categories_but_not_other_parts(tmp_path):
+    encoder, parts = embedding().fit(CLOUDS).encoder_, CLOUDS > 0.5
+    model = PartSegmenter(encoder, n_steps=2, progress_bar=False, checkpoint_dir=tmp_path)
+    items = Items(lambda i: (CLOUDS[i], parts[i, :, 0]))
+    assert model.fit(items).fit(items, categories=LABELS).predict(items, LABELS).shape == (12, 24)
+    with pytest.raises(ValueError, match="another run: clouds is"):
+        model.fit(Items(lambda i: (CLOUDS[i], parts[i, :, 1])))
+
+
 def test_the_iou_of_unequal_clouds():
     score = part_iou([[0, 0, 1], [0, 1], [2]], [[0, 1, 1], [0, 1], [0]])
     assert (score.instance_iou, score.category_iou, score.accuracy) == (0.5, 0.375, 4 / 6)
@@ -159,6 +186,7 @@ def test_the_iou_of_unequal_clouds():
     ("clouds", "message"),
     [
         (iter(CLOUDS), "must have a length and be read by index"),
+        (data.DataLoader(data.ChainDataset([])), "must have a length and be read by index"),
         (Items(lambda i: {"scan": CLOUDS[i]}), r"clouds\[0\] must be a cloud.*keys \['scan'\]"),
         (Items(lambda i: CLOUDS[i : i + 2]), r"clouds\[0\] must be one cloud"),
         (Items(lambda i: CLOUDS[i] * (1000 if i == 7 else 1)), "clouds.*7"),

@@ -5,7 +5,13 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-from lightning.pytorch.callbacks import Callback, EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    Callback,
+    EarlyStopping,
+    LambdaCallback,
+    ModelCheckpoint,
+    Timer,
+)
 from lightning.pytorch.loggers import CSVLogger
 
 import pointcloud_manifold as pcm
@@ -55,6 +61,19 @@ def test_early_stopping_keeps_its_count_over_a_resume_and_not_over_fits(tmp_path
     assert model.fit(CLOUDS).fit(CLOUDS).validation_steps_.tolist() == [2, 4, 6, 8]
     assert steps.count == 6 + 3
     assert_same_model(model, small(**settings, callbacks=[stopping]).fit(CLOUDS))
+
+
+def test_a_timer_stops_a_run_and_is_left_as_it_was():
+    timer = Timer({"seconds": 0}, verbose=False)
+    assert len(small(callbacks=timer).fit(CLOUDS).loss_curve_) == 1
+    assert timer.start_time() is timer.end_time() is None
+
+
+def test_a_checkpoint_leaves_no_outdated_attributes_on_the_model_of_callbacks(tmp_path):
+    seen = []
+    note = LambdaCallback(on_fit_end=lambda _, model: seen.append(model.loss_curve_))
+    small(callbacks=note, checkpoint_every=2, checkpoint_dir=tmp_path).fit(CLOUDS)
+    assert seen == [None]
 
 
 class Clipping(Callback):

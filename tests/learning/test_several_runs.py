@@ -74,6 +74,16 @@ def test_a_warm_start_begins_with_the_fitted_model(make, tmp_path):
     assert (outputs(model) != before).any()
 
 
+def test_each_warm_start_draws_other_batches_and_holds_out_the_same_clouds():
+    seen = []
+    note = LambdaCallback(on_train_batch_start=lambda *args: seen.extend(args[2][:, 0, 0].tolist()))
+    model = small(warm_start=True, n_steps=2, validation_fraction=0.3, callbacks=note)
+    for _ in range(3):
+        model.fit(CLOUDS)
+    assert len({tuple(fit) for fit in np.reshape(seen, (3, 8))}) == 3
+    assert len(set(seen)) == 8
+
+
 def test_a_warm_start_lowers_the_error_and_survives_an_interruption(tmp_path, steps):
     model = small(n_steps=20).fit(CLOUDS).set_params(warm_start=True, checkpoint_every=4)
     before, unbroken = model.score(CLOUDS), copy.deepcopy(model).fit(CLOUDS)

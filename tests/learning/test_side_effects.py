@@ -13,7 +13,7 @@ from pointcloud_manifold.learning import PointCloudAutoencoder
 CLOUDS = np.random.default_rng(0).random((8, 16, 3))
 
 FIRST_FIT = """
-import logging, os, pickle, random, signal, sys, warnings
+import logging, multiprocessing, os, pickle, random, signal, sys, threading, warnings
 import numpy as np, torch
 from pointcloud_manifold.learning import PointCloudAutoencoder
 from pointcloud_manifold.nn import Augmentation, PointNetEncoder
@@ -27,6 +27,8 @@ def state():
         ),
         "logs": [(log.level, log.filters[:]) for log in map(logging.getLogger, names)],
         "environment": dict(os.environ),
+        "start method": multiprocessing.get_start_method(allow_none=True),
+        "threads": threading.enumerate(),
         "warnings": warnings.filters[:],
         "signals": {number: signal.getsignal(number) for number in signal.valid_signals()},
         "torch": (

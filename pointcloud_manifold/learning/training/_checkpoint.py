@@ -61,9 +61,9 @@ class Checkpoint:
         if self.path:
             self._on_rank_zero(lambda: self._lock(stack))
         self._header, self._tensors = self._on_rank_zero(self._read)
-        # Besides a snapshot's values, the state has the fit's "seed", a digest of the initial
-        # weights as "start", the index of the latest run as "init", the "final_losses" of the
-        # finished runs, and the format version that the fit "began_in".
+        # Besides a snapshot's values, the state has the fit's "seed", a digest of the user's
+        # initial weights as "start", the index of the latest run as "init", the "final_losses" of
+        # the finished runs, and the format version that the fit "began_in".
         new = {"seed": seed, "step": 0, "init": 0, "final_losses": []}
         new["began_in"] = self._header.get("version", VERSION)
         self._state: dict[str, Any] = new | self._header.get("state", {})
@@ -112,11 +112,14 @@ class Checkpoint:
 
     def check_initial_weights(self, objective: Objective) -> None:
         """Refuse a file whose first run began with other weights in the user's modules."""
-        if not self.path:
+        if not (self.path and self._config.users_modules):
             return
-        start = self._fabric.broadcast(digest(objective.state_dict().values()))
         # Our own networks follow from the seed, though not to the last bit on every processor.
-        if self._state.setdefault("start", start) != start and self._config.has_users_modules:
+        # Earlier formats have them in the digest all the same.
+        prefixes = "" if self.began_before_version_3 else tuple(self._config.users_modules)
+        weights = [x for name, x in objective.state_dict().items() if name.startswith(prefixes)]
+        start = self._fabric.broadcast(digest(weights))
+        if self._state.setdefault("start", start) != start:
             cause = "its modules began with other weights"
             if self._config.random_state is not None:
                 raise self._mismatch(f"{cause} (random_state=None accepts any initial weights)")

@@ -68,7 +68,7 @@ def _make_fabric(config: TrainingConfig) -> Fabric:
     if isinstance(found.strategy, SingleDeviceStrategy):
         return Fabric(**hardware, plugins=[LightningEnvironment(), *plugins]) if plugins else found
     if not (hasattr(sys, "ps1") or sys.flags.interactive):
-        strategy: Any = DDPStrategy(find_unused_parameters=config.has_users_modules)
+        strategy: Any = DDPStrategy(find_unused_parameters=bool(config.users_modules))
         plugins += [_RunningRanks()] if _has_process_group() else []
         fabric = Fabric(**hardware, strategy=strategy, plugins=plugins)
         _check_process_group(fabric)

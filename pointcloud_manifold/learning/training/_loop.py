@@ -149,9 +149,8 @@ class Loop:
         """Yield the full batches of the remaining steps, in a new order for each epoch."""
         run, generator = self._run, self._run.generator
         orders = (torch.randperm(len(run.training), generator=generator) for _ in itertools.count())
-        batches = itertools.chain.from_iterable(
-            order.split(run.batch_size)[: run.steps_per_epoch] for order in orders
-        )
+        shape = run.steps_per_epoch, run.batch_size
+        batches = itertools.chain.from_iterable(np.resize(order.numpy(), shape) for order in orders)
         for index, rows in itertools.islice(enumerate(batches), self.n_done, run.n_steps):
             seed = np.random.SeedSequence([run.seed, index, 0, 1]).generate_state(1)
             yield Request(rows.tolist(), int(seed[0]))
@@ -218,7 +217,7 @@ class Loop:
 
     def _seeded_modules(self, index: int) -> contextlib.AbstractContextManager[None]:
         """Return a context that seeds a user's dropout and the like, differently on each rank."""
-        if not self._config.has_users_modules:
+        if not self._config.users_modules:
             return contextlib.nullcontext()
         rng = np.random.default_rng([self._run.seed, index, 2 + self._fabric.global_rank])
         return seeded_torch(int(rng.integers(2**63)), self._fabric.device)

@@ -103,9 +103,11 @@ class Monitor:
     val_check_interval: float | None
 
     def __init__(self, run: "Run", model: Any, networks: nn.Module, init_index: int) -> None:
-        fabric, callbacks = run.fabric, run.config.callbacks
+        fabric = run.fabric
         self.loggers, self.logger = run.config.loggers, next(iter(run.config.loggers), None)
-        self.callbacks = [copy.copy(x) if _lightning_classes(x) & _COPIED else x for x in callbacks]
+        self.callbacks = [
+            copy.deepcopy(x) if _lightning_classes(x) & _COPIED else x for x in run.config.callbacks
+        ]
         self.strategy, self.world_size = fabric.strategy, fabric.world_size
         self.global_rank, self.is_global_zero = fabric.global_rank, fabric.is_global_zero
         self.init_index, self.max_steps = init_index, run.n_steps

@@ -49,9 +49,9 @@ class TrainingConfig:
         The parameters as they were given.
     hardware : dict
         The arguments that choose Lightning Fabric's devices.
-    has_users_modules : bool
-        Unlike ours, a user's modules may draw from torch's global generators, and may leave some
-        of their weights unused.
+    users_modules : list of str
+        The parameters that are a user's own modules. Unlike ours, these may draw from torch's
+        global generators, and may leave some of their weights unused.
     identifying : dict
         The parameters that must be equal on all ranks, and when a run is resumed.
     """
@@ -87,14 +87,14 @@ class TrainingConfig:
             None if folder is None else as_path(folder, "checkpoint_dir").resolve()
         )
         self.checkpoint_every = check_count(parameters["checkpoint_every"], "checkpoint_every")
-        self.progress_bar = bool(parameters["progress_bar"])
         self.loggers = as_loggers(parameters["logger"])
         self.callbacks = as_callbacks(parameters["callbacks"])
         self.random_state = parameters["random_state"]
-        self.has_users_modules = any(
-            isinstance(value, torch.nn.Module) and type(value) is not Augmentation
-            for value in parameters.values()
-        )
+        self.users_modules = [
+            name
+            for name, value in parameters.items()
+            if isinstance(value, torch.nn.Module) and type(value) is not Augmentation
+        ]
         self.identifying = {
             name: value for name, value in parameters.items() if name not in _MAY_CHANGE_ON_RESUME
         }

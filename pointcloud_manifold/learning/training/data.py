@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pointcloud_manifold._progress import progress
-from pointcloud_manifold._units import stands_apart
+from pointcloud_manifold._units import check_alike
 from pointcloud_manifold.learning.clouds import check_no_data_point, estimate_radius
 from pointcloud_manifold.learning.labels import as_classes, as_labels
 from pointcloud_manifold.learning.sources import CloudSource, Items, Request
@@ -86,7 +86,10 @@ class CheckedClouds:
     def sample(self, *, whole: bool) -> Tensor:
         """Return the clouds that stand for all in statistics: all of them, if they are few."""
         rows = np.arange(len(self)) if whole else self._sample_rows()
-        return torch.cat([self._stack(items).clouds for items in self._read_rows(rows)])
+        sample = torch.cat([self._stack(items).clouds for items in self._read_rows(rows)])
+        if self._class_of is not None:
+            as_classes(list(self._class_of), "the items' labels", len(self._class_of), at_least=2)
+        return sample
 
     def fingerprint(self, *, whole: bool) -> str:
         """Return text that tells these clouds from others. Of those on disk, it reads a sample."""
@@ -98,8 +101,8 @@ class CheckedClouds:
         for items in self._read_rows(rows):
             for cloud in items.clouds:
                 state.update(np.ascontiguousarray(cloud).data)
-            if self._class_of is not None:
-                state.update(repr(items.labels).encode())
+            if self._class_of is not None or self.source.parts_are_in_items:
+                state.update(repr([np.ravel(x).tolist() for x in items.labels]).encode())
         shape = (len(self), *self._first_shape)
         return f"{shape} of torch.{self._dtype} with digest {state.hexdigest()[:16]}"
 
@@ -151,12 +154,7 @@ class CheckedClouds:
         known = np.flatnonzero(~np.isnan(self._widths))
         widths = self._widths[known]
         self._narrowest, self._widest = widths.min(), widths.max()
-        if (odd := stands_apart(widths)).any():
-            raise ValueError(
-                f"{self.source.name}[{self.source.index_of(known[odd][0])}] seems to be in other "
-                f"units: it is {widths[odd][0]:.3g} wide, against {np.median(widths[~odd]):.3g} "
-                f"for the rest ({odd.sum()} of {odd.size} clouds differ so). Rescale them"
-            )
+        check_alike(widths, lambda i: f"{self.source.name}[{self.source.index_of(known[i])}]")
 
     def _stack(self, items: Items) -> Batch:
         """Join the clouds, after drawing `n_points` from each that has another number."""

@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm  # type: ignore[import-untyped]
 
-from pointcloud_manifold._progress import bars_are_shown, progress_bars
+from pointcloud_manifold._progress import TextBar, bars_are_shown, progress_bars
 from pointcloud_manifold._validation import as_generator
 from pointcloud_manifold.fisher import med_bandwidth
 from pointcloud_manifold.learning.sources import CloudSource
@@ -59,25 +58,24 @@ def start_run(
     config = TrainingConfig(estimator._settings())
     seed = int(as_generator(config.random_state).integers(2**63))
     with _own_process_state(), contextlib.ExitStack() as stack:
-        with estimator._bars():
-            data, held = _open_data(clouds, validation_clouds, labels, config, stack)
-            # Importing Lightning changes the environment and draws from Python's global generator.
-            python_random_state = random.getstate()
-            from pointcloud_manifold.learning.training._launch import launch
+        data, held = _open_data(clouds, validation_clouds, labels, config, stack)
+        # Importing Lightning changes the environment and draws from Python's global generator.
+        python_random_state = random.getstate()
+        from pointcloud_manifold.learning.training._launch import launch
 
-            random.setstate(python_random_state)
-            n_training = len(data) - _n_held(config, len(data))
-            fabric = stack.enter_context(launch(config, min(config.batch_size, n_training)))
-            checkpoint = Checkpoint(config, fabric)
-            seed = checkpoint.open(fabric.broadcast(seed), stack)
-            config = TrainingConfig(checkpoint.settings_for(estimator))
-            if config.checkpoint_dir or fabric.world_size > 1:
-                described = _describe_data(data, held, whole=checkpoint.began_before_version_3)
-                name = {"estimator": type(estimator).__name__}
-                identity = identify(name | described | dict(inputs) | config.identifying)
-                _check_ranks_agree(identity, fabric)
-                checkpoint.claim(identity, estimator._EARLIER_SETTINGS)
-            run = Run(estimator, config, fabric, checkpoint, seed, data, held)
+        random.setstate(python_random_state)
+        n_training = len(data) - _n_held(config, len(data))
+        fabric = stack.enter_context(launch(config, min(config.batch_size, n_training)))
+        checkpoint = Checkpoint(config, fabric)
+        seed = checkpoint.open(fabric.broadcast(seed), stack)
+        config = TrainingConfig(checkpoint.settings_for(estimator))
+        if config.checkpoint_dir or fabric.world_size > 1:
+            described = _describe_data(data, held, whole=checkpoint.began_before_version_3)
+            origin = {"estimator": type(estimator).__name__, "warm_start": estimator._warm_digest()}
+            identity = identify(origin | described | dict(inputs) | config.identifying)
+            _check_ranks_agree(identity, fabric)
+            checkpoint.claim(identity, estimator._EARLIER_SETTINGS)
+        run = Run(estimator, config, fabric, checkpoint, seed, data, held)
         for part in filter(None, (run.training, run.held)):
             stack.callback(part.source.close)
         yield run
@@ -166,12 +164,13 @@ class Run:
             return self._best
         with (
             open_loggers(self.config.loggers * is_first_rank, identify(self.config.identifying)),
-            tqdm(
+            TextBar(
                 desc="Training",
                 total=self._n_init * self.n_steps,
                 initial=len(self._losses) * self.n_steps + checkpoint.n_steps_to_resume,
                 unit="step",
-                disable=not (self.config.progress_bar and is_first_rank and bars_are_shown()),
+                miniters=1,
+                disable=not (is_first_rank and bars_are_shown()),
             ) as bar,
             progress_bars(False),
         ):
@@ -185,15 +184,22 @@ class Run:
 
     def _begin(self, index: int, start: Start) -> tuple[Any, Objective]:
         """Seed the run `index`, and return a copy of the estimator with its initial networks."""
-        rng = np.random.default_rng([self._first_seed, index, 0, 2])
-        self.seed = int(rng.integers(2**63)) if index else self._first_seed
-        self.generator = torch.Generator().manual_seed(self.seed)
+        self._reseed(index)
         model = copy.copy(self._estimator)
         model.set_params(**{name: self.settings[name] for name in model.get_params(deep=False)})
         model._set_curves({})
-        return model, start(model, self)
+        objective = start(model, self)
+        if weights := self._estimator._warm_digest():
+            self._reseed(int(weights, 16))  # Else it would repeat the batches of the earlier fit.
+        return model, objective
 
-    def _train_one(self, index: int, model: Any, objective: Objective, bar: tqdm) -> None:
+    def _reseed(self, key: int) -> None:
+        """Set `seed` and `generator`: to the fit's seed if `key` is 0, and else to another one."""
+        rng = np.random.default_rng([self._first_seed, key, 0, 2])
+        self.seed = int(rng.integers(2**63)) if key else self._first_seed
+        self.generator = torch.Generator().manual_seed(self.seed)
+
+    def _train_one(self, index: int, model: Any, objective: Objective, bar: TextBar) -> None:
         """Train `model`, and keep it if it is the best so far."""
         config, checkpoint = self.config, self.checkpoint
         fitted = [x for name, x in vars(model).items() if name[-1] == "_"]
@@ -204,11 +210,8 @@ class Run:
             loop.restore(snapshot)
 
         def draft() -> Draft:
-            if self._best is None:
-                objective.eval()
-                self._finish(model, loop.curves)
-                objective.train()
-            return checkpoint.draft(loop.snapshot(), index, self._losses, self._best or model)
+            kept = self._best or self._finished(model, objective, loop.curves)
+            return checkpoint.draft(loop.snapshot(), index, self._losses, kept)
 
         try:
             loop.train(draft, bar)
@@ -225,17 +228,21 @@ class Run:
         bar.total -= self.n_steps - loop.n_done  # A callback may have stopped the run.
         networks.cpu().eval()
         if loss < min(self._losses, default=math.inf):
-            self._best = self._finish(model, loop.curves)
+            self._best = self._finished(model, objective, loop.curves)
         self._losses.append(loss)
         if self._n_init > 1:
             self._best.init_losses_ = np.array(self._losses)
         if checkpoint.path:
             checkpoint.write(draft())
 
-    def _finish(self, model: Any, curves: Curves) -> Any:
+    @torch.no_grad()
+    def _finished(self, model: Any, objective: Objective, curves: Curves) -> Any:
+        """Return a copy of `model` that shares its networks, with all the fitted attributes."""
+        model, was_training = copy.copy(model), objective.training
         model._set_curves({name: np.array(values) for name, values in curves.items()})
-        with torch.no_grad():
-            model._finish(self)
+        objective.eval()
+        model._finish(self)
+        objective.train(was_training)
         return model
 
 

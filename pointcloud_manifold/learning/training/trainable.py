@@ -15,7 +15,7 @@ from pointcloud_manifold._validation import PathLike, check_flag
 from pointcloud_manifold.learning._parameters import parameters_as_json, parameters_from_json
 from pointcloud_manifold.learning._units import Units
 from pointcloud_manifold.learning.tensor_file import with_prefix, write_file
-from pointcloud_manifold.learning.training._checkpoint import read_model
+from pointcloud_manifold.learning.training._checkpoint import digest, read_model
 from pointcloud_manifold.learning.training.run import Run, Start, start_run
 
 
@@ -51,7 +51,7 @@ class Trainable(BaseEstimator):
         **inputs: Any,
     ) -> Self:
         """Train copies of this estimator, and only then take over the best one's attributes."""
-        with start_run(self, clouds, validation_clouds, labels, inputs) as run:
+        with self._bars(), start_run(self, clouds, validation_clouds, labels, inputs) as run:
             model = run.train(start)
         parameters = self.get_params(deep=False)
         self.__dict__ |= {name: x for name, x in vars(model).items() if name not in parameters}
@@ -76,6 +76,14 @@ class Trainable(BaseEstimator):
         """Whether ``fit`` goes on with the networks that the estimator has."""
         return check_flag(self.warm_start, "warm_start") and hasattr(self, "encoder_")
 
+    def _warm_digest(self) -> str | None:
+        """Return a digest of the weights that ``fit`` goes on with, or None if it starts anew."""
+        return digest(self._weights().values()) if self._is_warm else None
+
+    def _weights(self) -> dict[str, Tensor]:
+        """Return the state of the fitted networks, by the names that it has in a file."""
+        raise NotImplementedError
+
     def _units_for(self, sample: Tensor) -> Units | None:
         """Return the units in which the objective takes clouds; None for the data's own."""
         return None
@@ -91,10 +99,10 @@ class Trainable(BaseEstimator):
             setattr(self, attribute, curves.get(name))
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Return the header and the tensors of a file. Subclasses add their networks."""
+        """Return the header and the tensors of a file. Subclasses add to them."""
         curves = {name: getattr(self, attribute) for name, attribute in self._CURVES.items()}
         tensors = {f"curve/{name}": torch.tensor(x) for name, x in curves.items() if x is not None}
-        return {"parameters": parameters_as_json(self)}, tensors
+        return {"parameters": parameters_as_json(self)}, tensors | self._weights()
 
     @classmethod
     def _from_contents(
