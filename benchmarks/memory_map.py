@@ -36,21 +36,28 @@ def write_map(path, clouds):
 
 
 def measure(clouds, n_steps=N_STEPS):
-    """Return the seconds before a fit's first step, its mean step, and its peak private memory."""
-    times, memory, is_over = [time.perf_counter()], [], threading.Event()
+    """Return the seconds before a fit's first step, its mean step, and its peak private memory.
+
+    Each time is a pair: by the wall clock, which includes waiting for the disk, and of processors.
+    """
+    times, memory, is_over = [], [], threading.Event()
+
+    def note_time(*_):
+        times.append(np.array([time.perf_counter(), time.process_time()]))
 
     def watch():
         while not is_over.wait(0.01):
             memory.append(private_mib())
 
-    clock = LambdaCallback(on_train_batch_start=lambda *_: times.append(time.perf_counter()))
+    clock = LambdaCallback(on_train_batch_start=note_time)
     model = pcm.learning.PointCloudAutoencoder(
         n_steps=n_steps, callbacks=clock, progress_bar=False, random_state=0
     )
     threading.Thread(target=watch, daemon=True).start()
+    note_time()
     model.fit(clouds)
     is_over.set()
-    return times[1] - times[0], np.diff(times[2:]).mean(), max(memory)
+    return times[1] - times[0], np.diff(times[2:], axis=0).mean(0), max(memory)
 
 
 array = pcm.datasets.make_shapes(256, N_POINTS, random_state=0)[0].astype(np.float32)
@@ -64,6 +71,7 @@ with tempfile.TemporaryDirectory() as folder:
     for name, clouds in cases.items():
         start, step, peak = measure(clouds)
         print(
-            f"{name:15}{start:5.1f} s to start{1e3 * step:7.1f} ms a step{peak - before:6.0f} MiB"
+            f"{name:15}{start[0]:5.1f} s to start{1e3 * step[0]:7.1f} ms a step "
+            f"({1e3 * step[1]:.1f} of processor time){peak - before:6.0f} MiB added"
         )
 print("target: under 500 MiB added, and steps within 20% of the array's")
