@@ -124,12 +124,13 @@ def test_a_truncated_checkpoint_is_refused(tmp_path):
 @pytest.mark.usefixtures("path")
 def test_divergence_keeps_the_last_good_checkpoint(tmp_path, steps, step, value, cause):
     steps.before[step] = spoil(value)
-    model = busy(checkpoint_dir=tmp_path, validation_fraction=0)
+    settings = {"regularizer": "points", "validation_fraction": 0}
+    model = busy(checkpoint_dir=tmp_path, **settings)
     with pytest.raises(FloatingPointError, match=rf"{cause}.* after {step + 1} .*keeps step 3"):
         model.fit(CLOUDS)
     kept = safetensors.torch.load_file(tmp_path / "checkpoint.safetensors")
     assert kept["module/decoder.output.bias"].abs().max() < 10
-    assert_same_model(model.fit(CLOUDS), busy(validation_fraction=0).fit(CLOUDS))
+    assert_same_model(model.fit(CLOUDS), busy(**settings).fit(CLOUDS))
 
 
 @pytest.mark.parametrize(("value", "cause"), [(1e30, "turned NaN or infinite"), (1e9, "rose from")])
