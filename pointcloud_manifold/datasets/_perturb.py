@@ -106,7 +106,7 @@ def augment(clouds: Any, *, random_state: RandomState = None, **options: Any) ->
         `up_axis`, and an array about z, unless `up_axis` is given.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
     **options
-        Those of the module: `up_axis`, `rotate`, `scale`, `jitter` and `n_points`.
+        Those of the module: `up_axis`, `rotate`, `scale`, `jitter`, `n_points` and `stretch`.
         Katageri et al. use ``scale=(0.8, 1.25), jitter=0.01``.
 
     Returns

@@ -1,5 +1,6 @@
 """The Wasserstein embedding, as a scikit-learn transformer."""
 
+import copy
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any, ClassVar, Self
 
@@ -25,8 +26,10 @@ from pointcloud_manifold.fisher.matching import match_rows
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._units import check_output
-from pointcloud_manifold.learning.recipes.contrast import Contrast
-from pointcloud_manifold.learning.recipes.embedding_networks import EmbeddingSpec
+from pointcloud_manifold.learning.recipes.contrast import Contrast, default_views, earlier_views
+from pointcloud_manifold.learning.recipes.embedding_networks import EmbeddingSpec, ProjectionHead
+from pointcloud_manifold.learning.recipes.networks import load_weights
+from pointcloud_manifold.learning.tensor_file import with_prefix
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS
 from pointcloud_manifold.learning.training.run import Run
 from pointcloud_manifold.nn import Augmentation, ContrastiveLoss
@@ -38,12 +41,13 @@ from pointcloud_manifold.ops.runtime.chunks import map_chunks
 class WassersteinEmbedding(CodeEstimator):
     """Embed point clouds as small sets of atoms, by contrastive learning.
 
-    An encoder maps a cloud to a code, which is read as atoms of `ground_dim` consecutive entries.
-    Adam minimizes a :class:`~pointcloud_manifold.nn.ContrastiveLoss` over the sliced Wasserstein
-    distances between the codes of two random views of each cloud.
+    An encoder maps a cloud to a code, and a projection head maps that to atoms of `ground_dim`
+    entries. Adam minimizes a :class:`~pointcloud_manifold.nn.ContrastiveLoss` over the sliced
+    Wasserstein distances between the atoms of two random views of each cloud. Use the codes to
+    classify and retrieve shapes; :meth:`project` gives the atoms.
 
-    The data set as a whole is centred and scaled inside. The views turn about its centre, so centre
-    each cloud first. :doc:`/wasserstein` is the guide.
+    The data set as a whole is centred and scaled inside. The views stretch about its centre, so
+    centre each cloud first. :doc:`/wasserstein` is the guide.
 
     Parameters
     ----------
@@ -53,15 +57,18 @@ class WassersteinEmbedding(CodeEstimator):
     ground_dim : int, default=2
         The dimension of the atoms, a divisor of `latent_dim`.
     n_projections : int, default=32
-        Directions of "sw2": new ones at each step, and fixed ones for :meth:`transform`.
+        Directions of "sw2": new ones at each step, and fixed ones in `directions_`.
     temperature : float, optional
         As for the loss.
     supervised : bool, default=False
         Whether :meth:`fit` uses its labels, to pull the codes of each class together.
     augmentation : pointcloud_manifold.nn.Augmentation, optional
-        Makes the views, in the data's units. By default it scales by 0.8 to 1.25, jitters by 0.01
-        of the clouds' mean radius, and turns clouds of two or three dimensions: about the `up_axis`
-        of a :class:`~pointcloud_manifold.datasets.CloudSet`, otherwise about z.
+        Makes the views, in the data's units. By default it jitters by 0.01 of the clouds' mean
+        radius. Unless there is a decoder, it also stretches each axis by 0.7 to 1.3 and, for the
+        "mlp" encoder, keeps half of the points.
+    projection_head : bool, default=True
+        Whether a network with one hidden layer lies between the codes and the loss. Without it, as
+        in the paper, the codes' own entries are the atoms.
     architecture : {"mlp", "foldingnet"}, default="mlp"
         :class:`~pointcloud_manifold.nn.SharedMLPEncoder` or
         :class:`~pointcloud_manifold.nn.FoldingNetEncoder`.
@@ -92,9 +99,11 @@ class WassersteinEmbedding(CodeEstimator):
         Maps clouds ``(..., n, D)`` in the data's units to codes ``(..., latent_dim)``.
     decoder_ : torch.nn.Module or None
         Maps codes to clouds in the data's units.
+    head_ : torch.nn.Module or None
+        The projection head.
     metric_ : str
     directions_ : ndarray of shape (n_projections, ground_dim), or None unless "sw2"
-        Those of :meth:`transform`.
+        Fixed directions on which to compare atoms.
     bandwidth_ : float, or None without a decoder
     latent_dim_, ground_dim_, up_axis_, ambient_dim_, n_points_ : int
         The last is the size of a decoded cloud, and 0 without a decoder.
@@ -113,14 +122,14 @@ class WassersteinEmbedding(CodeEstimator):
     >>> from pointcloud_manifold.learning import WassersteinEmbedding
     >>> clouds, labels = pcm.datasets.make_shapes(12, 32, random_state=0)
     >>> model = WassersteinEmbedding(16, supervised=True, n_steps=5, progress_bar=False)
-    >>> model.fit(clouds, labels).encode(clouds).shape  # 8 atoms in the plane
+    >>> model.fit(clouds, labels).transform(clouds).shape
     (12, 16)
     """
 
     _FILE_KIND = "saved WassersteinEmbedding"
     _SPEC = EmbeddingSpec
     _CURVES = CodeEstimator._CURVES | {"chamfer": "chamfer_curve_"}
-    _EARLIER_SETTINGS: ClassVar[dict[str, Any]] = {}
+    _EARLIER_SETTINGS: ClassVar[dict[str, Any]] = {"projection_head": False, "earlier_views": True}
 
     chamfer_curve_: np.ndarray | None
 
@@ -134,6 +143,7 @@ class WassersteinEmbedding(CodeEstimator):
         temperature: float | None = None,
         supervised: bool = False,
         augmentation: Augmentation | None = None,
+        projection_head: bool = True,
         architecture: str = "mlp",
         reconstruction_weight: float = 0.0,
         decoder_widths: Sequence[int] = (512, 512),
@@ -205,7 +215,7 @@ class WassersteinEmbedding(CodeEstimator):
         return self._fit(clouds, validation_clouds, labels)
 
     def transform(self, clouds: Any) -> np.ndarray:
-        """Return features whose Euclidean distance is the `metric` between the clouds' codes.
+        """Return features to classify, or to compare by their Euclidean distance.
 
         Parameters
         ----------
@@ -215,8 +225,30 @@ class WassersteinEmbedding(CodeEstimator):
         Returns
         -------
         ndarray, shape (..., n_features)
-            For "sw2", the atoms' :func:`~pointcloud_manifold.distances.sliced_features` on
-            `directions_`: 4,096 by default. Otherwise the codes, scaled.
+            The codes. Without a projection head, features whose Euclidean distance is the `metric`
+            between the codes: for "sw2", their atoms'
+            :func:`~pointcloud_manifold.distances.sliced_features` on `directions_`.
+        """
+        codes = self._encode(clouds)
+        if self.head_ is not None:
+            return codes
+        batch, (rows,) = flatten_batches(codes=(torch.from_numpy(codes), 1))
+        directions = None if self.directions_ is None else torch.tensor(self.directions_)
+        features = code_features(rows, self.metric_, directions)
+        return features.reshape(*batch, features.shape[1]).numpy()
+
+    def project(self, clouds: Any) -> np.ndarray:
+        """Return what the loss compares. Reshaped to ``(..., -1, ground_dim)``, it is the atoms.
+
+        Parameters
+        ----------
+        clouds : array-like, shape (..., n, D)
+            They are taken as they lie, whatever `n_turns` is.
+
+        Returns
+        -------
+        ndarray, shape (..., latent_dim)
+            The projection head's outputs, or the codes if there is no head.
 
         Examples
         --------
@@ -225,19 +257,22 @@ class WassersteinEmbedding(CodeEstimator):
         >>> from pointcloud_manifold.learning import WassersteinEmbedding
         >>> clouds = np.random.default_rng(0).random((8, 20, 3))
         >>> model = WassersteinEmbedding(16, n_steps=2, progress_bar=False).fit(clouds)
-        >>> first, second = model.transform(clouds[:2])
-        >>> atoms = model.encode(clouds[:2]).reshape(2, 8, 2)
-        >>> distance = pcm.distances.sliced_wasserstein(*atoms, directions=model.directions_)
-        >>> np.allclose(np.linalg.norm(first - second), float(distance))
-        True
+        >>> atoms = model.project(clouds).reshape(8, -1, 2)
+        >>> pcm.distances.pairwise_sliced_wasserstein(atoms, directions=model.directions_).shape
+        torch.Size([8, 8])
         """
-        batch, (codes,) = flatten_batches(codes=(torch.from_numpy(self._encode(clouds)), 1))
-        directions = None if self.directions_ is None else torch.tensor(self.directions_)
-        features = code_features(codes, self.metric_, directions)
-        return features.reshape(*batch, features.shape[1]).numpy()
+
+        def project(chunk: Tensor) -> Tensor:
+            codes = self.encoder_(chunk)
+            if self.head_ is None:
+                return codes
+            return self.head_(codes.to(self.head_.hidden.weight)).to(codes)
+
+        check_is_fitted(self)
+        return self._map_clouds(clouds, project)
 
     def encode(self, clouds: Any) -> np.ndarray:
-        """Return the codes of clouds. Reshaped to ``(..., -1, ground_dim)``, they are the atoms.
+        """Return the codes of clouds.
 
         Parameters
         ----------
@@ -310,8 +345,9 @@ class WassersteinEmbedding(CodeEstimator):
         times : array-like, shape (T,)
             From 0, which gives `start`, to 1.
         method : {"straight", "barycentric", "fisher"}, default="straight"
-            "straight" is the paper's weighted sum. "barycentric" moves the atoms along their
-            optimal assignment, and lists them in the order that is nearest to the straight path's.
+            "straight" is the paper's weighted sum. "barycentric" cuts the codes themselves into
+            atoms, as the loss does without a projection head. It moves these along their optimal
+            assignment, and lists them in the order that is nearest to the straight path's.
             "fisher" is the geodesic of `latent_space_`, which needs a decoder.
 
         Returns
@@ -361,19 +397,34 @@ class WassersteinEmbedding(CodeEstimator):
         )
         loss.check_length(spec.latent_dim, "latent_dim")
         _check_batches(run.config.batch_size, run.training, run.held)
-        networks = self._start_networks(spec, run)
+        encoder, decoder = self._start_networks(spec, run)
+        head = None
+        if check_flag(self.projection_head, "projection_head"):
+            head = copy.deepcopy(self.head_) if run.is_warm else None
+            head = head or ProjectionHead(spec.latent_dim, run.config.dtype, run.generator)
+            head.to("cpu", run.config.dtype)
         directions = slicing_directions(loss.n_projections, loss.ground_dim, run.seed)
-        self._set_metric(loss.metric, loss.ground_dim, directions)
+        self._set_comparison(head, loss.metric, loss.ground_dim, directions)
         scale, radius = float(self.encoder_.units.scale), _mean_radius(run.sample)
-        views = self.augmentation or _default_views(radius, dim, self.up_axis_)
+        views = default_views(radius, encoder, has_decoder=weight > 0)
+        if run.settings.get("earlier_views"):
+            views = earlier_views(radius, dim, self.up_axis_)
+        networks = encoder, decoder, head or nn.Identity()
+        views = self.augmentation or views
         return Contrast(networks, loss, weight, views, scale, radius, run.labels)
 
-    def _set_metric(self, metric: str, ground_dim: int, directions: Any) -> Self:
-        self.metric_, self.ground_dim_ = metric, ground_dim
+    def _set_comparison(
+        self, head: ProjectionHead | None, metric: str, ground_dim: int, directions: Any
+    ) -> Self:
+        self.head_, self.metric_, self.ground_dim_ = head, metric, ground_dim
         self.directions_ = directions.numpy() if metric == "sw2" else None
-        if metric == "sw2":
+        if metric == "sw2" and head is None:
             self._n_features_out = self.latent_dim_ // ground_dim * len(directions)
         return self
+
+    def _weights(self) -> dict[str, Tensor]:
+        head = {} if self.head_ is None else self.head_.state_dict(prefix="head/")
+        return super()._weights() | head
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         header, tensors = super()._contents()
@@ -386,7 +437,12 @@ class WassersteinEmbedding(CodeEstimator):
         cls, header: dict[str, Any], tensors: dict[str, Tensor], modules: Mapping[str, Any]
     ) -> Self:
         model = super()._from_contents(header, tensors, modules)
-        return model._set_metric(header["metric"], header["ground_dim"], tensors.get("directions"))
+        head = None
+        if state := with_prefix("head/", tensors):
+            head = ProjectionHead(model.latent_dim_, torch.float32, torch.Generator()).eval()
+            load_weights(head, "the projection head", state)
+        directions = tensors.get("directions")
+        return model._set_comparison(head, header["metric"], header["ground_dim"], directions)
 
 
 def _check_batches(batch_size: int, clouds: Sized, held: Sized | None) -> None:
@@ -411,11 +467,6 @@ def _mean_radius(clouds: Tensor) -> float:
         entries_each=clouds[0].numel(),
     )
     return float(radii.mean())
-
-
-def _default_views(radius: float, dim: int, up_axis: int) -> Augmentation:
-    """Return the augmentation of Katageri et al., with its jitter scaled to clouds of `radius`."""
-    return Augmentation(up_axis if dim == 3 else 2, dim in (2, 3), (0.8, 1.25), 0.01 * radius)
 
 
 def _barycentric_path(

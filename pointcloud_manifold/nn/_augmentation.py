@@ -18,7 +18,7 @@ from pointcloud_manifold._validation import (
 
 
 class Augmentation(nn.Module):
-    """Turn, scale, thin out and jitter clouds ``(..., n, D)``, each with its own random draws.
+    """Turn, scale, stretch, thin out and jitter clouds ``(..., n, D)``, each by its own draws.
 
     Turning and scaling are about the origin, so centre the clouds first. The module acts in
     evaluation mode too, and is differentiable in the clouds.
@@ -33,8 +33,11 @@ class Augmentation(nn.Module):
         The range of a uniform factor, the same for all axes.
     jitter : float, default=0
         The standard deviation of Gaussian noise on each coordinate, in the clouds' units.
-    n_points : int, optional
-        Keep this many points, drawn without replacement. By default all stay, in their order.
+    n_points : int or float, optional
+        Keep this many points, or this share if below 1, drawn without replacement. By default all
+        stay, in their order.
+    stretch : (float, float), default=(1, 1)
+        The range of a uniform factor that each axis draws for itself, before the turn.
 
     Examples
     --------
@@ -51,24 +54,24 @@ class Augmentation(nn.Module):
         rotate: bool = True,
         scale: Sequence[float] = (1, 1),
         jitter: float = 0.0,
-        n_points: int | None = None,
+        n_points: float | None = None,
+        stretch: Sequence[float] = (1, 1),
     ) -> None:
         super().__init__()
         self.up_axis = check_count(up_axis, "up_axis", minimum=0, maximum=2)
         self.rotate = check_flag(rotate, "rotate")
-        if not isinstance(scale, Sequence) or len(scale) != 2:
-            raise ValueError(f"scale must be a pair (smallest, largest), got {scale!r}")
-        self.scale = tuple(check_positive(factor, "each of scale") for factor in scale)
-        if self.scale[0] > self.scale[1]:
-            raise ValueError(f"scale must have its smallest factor first, got {scale!r}")
+        self.scale, self.stretch = _check_range(scale, "scale"), _check_range(stretch, "stretch")
         self.jitter = check_not_negative(jitter, "jitter")
-        self.n_points = None if n_points is None else check_count(n_points, "n_points")
+        is_count = not (n_points is None or (isinstance(n_points, float) and 0 < n_points < 1))
+        self.n_points: Any = check_count(n_points, "n_points") if is_count else n_points
 
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments that build an equal module."""
         names = ("up_axis", "rotate", "scale", "jitter", "n_points")
-        return {name: getattr(self, name) for name in names}
+        # Checkpoints know a module by its repr, and those from before `stretch` must still match.
+        more = () if self.stretch == (1, 1) else ("stretch",)
+        return {name: getattr(self, name) for name in names + more}
 
     def extra_repr(self) -> str:
         """Return the settings."""
@@ -90,9 +93,10 @@ class Augmentation(nn.Module):
         return self.degrade(self.move(clouds, generator), generator)
 
     def move(self, clouds: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """Return `clouds` turned and scaled, which changes the shapes but not their sampling."""
+        """Return `clouds` stretched, turned and scaled, which changes shapes but not sampling."""
         clouds = _checked(clouds, generator)
         one_each = (*clouds.shape[:-2], 1)
+        clouds = _times_factors(clouds, self.stretch, (*one_each, clouds.shape[-1]), generator)
         if self.rotate:
             dim = clouds.shape[-1]
             if dim != 3 and (dim, self.up_axis) != (2, 2):
@@ -107,11 +111,7 @@ class Augmentation(nn.Module):
             a, b = (self.up_axis + 1) % 3, (self.up_axis + 2) % 3
             axes[a], axes[b] = cos * axes[a] - sin * axes[b], sin * axes[a] + cos * axes[b]
             clouds = torch.stack(axes, dim=-1)
-        if self.scale != (1, 1):
-            low, high = self.scale
-            shares = _draw(torch.rand, (*one_each, 1), clouds, generator)
-            clouds = clouds * (low + (high - low) * shares)
-        return clouds
+        return _times_factors(clouds, self.scale, (*one_each, 1), generator)
 
     def degrade(self, clouds: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Return `clouds` thinned out and jittered, which changes only how shapes are sampled."""
@@ -123,11 +123,31 @@ class Augmentation(nn.Module):
                     f"got {self.n_points}"
                 )
             keys = _draw(torch.rand, clouds.shape[:-1], clouds, generator)
-            rows = keys.topk(self.n_points, sorted=False).indices
+            count = self.n_points * (clouds.shape[-2] if self.n_points < 1 else 1)
+            rows = keys.topk(max(1, round(count)), sorted=False).indices
             clouds = clouds.gather(-2, rows.unsqueeze(-1).expand(*rows.shape, clouds.shape[-1]))
         if self.jitter:
             clouds = clouds + self.jitter * _draw(torch.randn, clouds.shape, clouds, generator)
         return clouds
+
+
+def _check_range(factors: Sequence[float], name: str) -> tuple[float, float]:
+    if not isinstance(factors, Sequence) or len(factors) != 2:
+        raise ValueError(f"{name} must be a pair (smallest, largest), got {factors!r}")
+    low, high = (check_positive(factor, f"each of {name}") for factor in factors)
+    if low > high:
+        raise ValueError(f"{name} must have its smallest factor first, got {factors!r}")
+    return low, high
+
+
+def _times_factors(
+    clouds: Tensor, bounds: tuple[float, float], shape: Sequence[int], rng: torch.Generator | None
+) -> Tensor:
+    """Multiply `clouds` by uniform factors of this `shape`. Bounds of (1, 1) draw nothing."""
+    if bounds == (1, 1):
+        return clouds
+    low, high = bounds
+    return clouds * (low + (high - low) * _draw(torch.rand, shape, clouds, rng))
 
 
 def _checked(clouds: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -35,8 +35,9 @@ def model():
 @pytest.mark.parametrize(
     "settings", [{}, {"ground_dim": 4}, {"metric": "l2"}, {"metric": "cosine"}], ids=str
 )
-def test_the_features_have_the_distance_of_the_codes(settings):
-    model = embedding(**settings, n_steps=2).fit(CLOUDS)
+def test_without_a_head_the_features_have_the_distance_of_the_codes(settings):
+    model = embedding(**settings, n_steps=2, projection_head=False).fit(CLOUDS)
+    np.testing.assert_array_equal(model.project(CLOUDS), model.encode(CLOUDS))
     codes, features = torch.tensor(model.encode(CLOUDS)), model.transform(CLOUDS)
     if model.metric == "sw2":
         atoms = codes.view(12, -1, model.ground_dim)
@@ -49,6 +50,24 @@ def test_the_features_have_the_distance_of_the_codes(settings):
     assert len(model.get_feature_names_out()) == features.shape[1]
     np.testing.assert_allclose(model.transform(CLOUDS[3, ::-1]), features[3], atol=1e-6)
     assert model.transform(CLOUDS[:0]).shape == (0, features.shape[1])
+
+
+def test_the_loss_sees_the_heads_outputs_and_the_user_the_codes():
+    model = embedding(metric="l2", batch_size=12, augmentation=Augmentation(rotate=False))
+    model.fit(CLOUDS, validation_clouds=CLOUDS)
+    np.testing.assert_array_equal(model.transform(CLOUDS), model.encode(CLOUDS))
+    assert len(model.get_feature_names_out()) == 8
+    projected = torch.tensor(model.project(CLOUDS))
+    expected = ContrastiveLoss("l2")(projected, projected).item()
+    assert model.validation_curve_[-1] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_warm_start_keeps_the_head_or_adds_one():
+    model = embedding(projection_head=False, warm_start=True).fit(CLOUDS)
+    before = model.set_params(projection_head=True).fit(CLOUDS).head_.output.weight
+    model.set_params(learning_rate=1e-12, random_state=1).fit(CLOUDS)
+    torch.testing.assert_close(model.head_.output.weight, before)
+    assert model.set_params(projection_head=False).fit(CLOUDS).head_ is None
 
 
 @pytest.mark.parametrize("supervised", [False, True])
@@ -75,18 +94,28 @@ def test_labels_count_only_if_supervised_and_stay_with_their_clouds():
     assert min(*model.loss_curve_, *model.validation_curve_) > np.log(11)
 
 
-def test_the_default_views_follow_the_sets_up_axis_and_units():
+@pytest.mark.parametrize(
+    ("settings", "views"),
+    [
+        ({}, {"stretch": (0.7, 1.3), "n_points": 12}),
+        ({"architecture": "foldingnet"}, {"stretch": (0.7, 1.3)}),
+        ({"reconstruction_weight": 0.5}, {}),
+    ],
+    ids=str,
+)
+def test_the_default_views_follow_the_networks_and_the_units(settings, views):
     clouds = CLOUDS - CLOUDS.mean(1, keepdims=True)
     clouds /= np.linalg.norm(clouds, axis=2).max(1)[:, None, None]
-    papers = Augmentation(up_axis=1, scale=(0.8, 1.25), jitter=0.01)
-    expected = embedding(augmentation=papers, precision="64-true").fit(clouds)
-    found = embedding(precision="64-true").fit(CloudSet(1e-4 * clouds, up_axis=1))
-    np.testing.assert_allclose(found.encode(1e-4 * clouds), expected.encode(clouds), atol=1e-6)
+    model = embedding(**settings, n_steps=2, precision="64-true")
+    found = model.fit(1e-4 * clouds).encode(1e-4 * clouds)
+    model.set_params(augmentation=Augmentation(rotate=False, jitter=0.01, **views))
+    np.testing.assert_allclose(found, model.fit(clouds).encode(clouds), atol=1e-6)
 
 
 def test_the_loss_weighs_contrast_and_chamfer():
     still = Augmentation(rotate=False)
     settings = {"n_steps": 1, "batch_size": 12, "learning_rate": 1e-12, "augmentation": still}
+    settings["projection_head"] = False
     model = busy_embedding(
         **settings, metric="l2", validation_fraction=0, architecture="foldingnet"
     )
@@ -181,6 +210,7 @@ def test_files_of_every_format_version_open(version):
     np.testing.assert_allclose(
         model.decode([1, 2, 3, 4])[0], [1.189603, -0.597171, 1.913911], atol=1e-5
     )
+    assert model.head_ is None and not model.projection_head
     assert (model.supervised, model.validation_steps_.tolist()) == (True, [2, 4, 6])
 
 
@@ -209,6 +239,7 @@ def test_mixed_precision_and_no_draw_from_torchs_own_generator():
         ({"supervised": True}, [CLOUDS], "y must be labels.*got None"),
         ({"supervised": True}, [CLOUDS, LABELS[1:]], r"y must have shape \(12,\)"),
         ({"supervised": True}, [CLOUDS, 0 * LABELS], "2 classes or more"),
+        ({"projection_head": "no"}, [CLOUDS], "projection_head must be"),
         ({"batch_size": 1}, [CLOUDS], "at least 2"),
         ({"validation_fraction": 0.05}, [CLOUDS], "hold out at least 2 clouds"),
         ({"reconstruction_weight": 2}, [CLOUDS], "reconstruction_weight must be at most 1"),

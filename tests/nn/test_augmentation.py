@@ -32,6 +32,19 @@ def test_each_cloud_has_one_uniform_factor():
     assert stats.kstest(factors[:, 0], stats.uniform(0.5, 1.5).cdf).pvalue > 0.01
 
 
+def test_each_axis_has_its_own_stretch():
+    clouds = clouds_of(400, 6, 3)
+    factors = Augmentation(rotate=False, stretch=(0.5, 2))(clouds, seeded()) / clouds
+    torch.testing.assert_close(factors, factors[:, :1].expand_as(factors))
+    assert stats.kstest(factors[:, 0].flatten(), stats.uniform(0.5, 1.5).cdf).pvalue > 0.01
+    np.testing.assert_allclose(factors[:, 0].T.corrcoef(), np.eye(3), atol=0.15)
+
+
+@pytest.mark.parametrize(("size", "kept"), [(1, 1), (10, 3), (1000, 300)])
+def test_a_share_of_the_points(size, kept):
+    assert Augmentation(n_points=0.3)(clouds_of(2, size, 3), seeded()).shape == (2, kept, 3)
+
+
 def test_jitter_is_gaussian_and_not_scaled():
     clouds = clouds_of(20, 50, 3)
     noise = Augmentation(rotate=False, scale=(3, 3), jitter=0.1)(clouds, seeded()) - 3 * clouds
@@ -74,6 +87,8 @@ def test_stays_on_the_clouds_device_and_reads_no_value():
         ("jitter", -1),
         ("n_points", 0),
         ("n_points", 9),
+        ("n_points", 1.5),
+        ("stretch", (2, 1)),
     ],
 )
 def test_bad_settings(name, value):
