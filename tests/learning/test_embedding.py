@@ -210,7 +210,7 @@ def test_files_of_every_format_version_open(version):
     np.testing.assert_allclose(
         model.decode([1, 2, 3, 4])[0], [1.189603, -0.597171, 1.913911], atol=1e-5
     )
-    assert model.head_ is None and not model.projection_head
+    assert (model.head_, model.projection_head) == (None, False)
     assert (model.supervised, model.validation_steps_.tolist()) == (True, [2, 4, 6])
 
 
