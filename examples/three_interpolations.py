@@ -26,7 +26,7 @@ data = data[np.isin(data.labels, [1, 2])]  # chairs and lamps
 model = pcm.learning.WassersteinEmbedding(
     latent_dim=16,
     supervised=True,
-    augmentation=pcm.nn.Augmentation(rotate=False, jitter=0.01),
+    projection_head=False,  # The codes themselves are then the atoms.
     reconstruction_weight=0.99,  # The paper's 0.8 needs a longer training.
     decoder_widths=(32, 32, 32),
     n_steps=args.steps,

@@ -1,8 +1,7 @@
 """The experiments of Katageri et al., and three ways to interpolate on one decoder.
 
-temperatures    choose each metric's temperature on a validation part of ModelNet40
 classification  SW2 beside L2 and an untrained encoder, with the robustness curves
-variants        views without the turn, the cosine, and atoms in four and eight dimensions
+variants        no head, views that turn, the cosine, and atoms in four and eight dimensions
 segmentation    a head on a frozen encoder, on generated shapes or ShapeNet-Part
 interpolation   straight, barycentric and Fisher paths, by the noise of their clouds
 
@@ -16,7 +15,6 @@ import wasserstein_classification as classification
 import wasserstein_shapes as shapes
 
 EXPERIMENTS = {
-    "temperatures": classification.temperatures,
     "classification": classification.headline,
     "variants": classification.variants,
     "segmentation": shapes.segmentation,

@@ -4,29 +4,25 @@ import dataclasses
 import functools
 
 import jobs
+import linear_svm
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from transfer import FILES
+from transfer import FILES, hold_out
 
 import pointcloud_manifold as pcm
 
 #: The supplement gives neither the length of training nor the number of projections.
 PRESETS = {
-    "cpu": {"n_points": 256, "trial": {"n_steps": 150}, "full": {"n_steps": 800}},
-    "paper": {
-        "n_points": 2048,
-        "trial": {"n_epochs": 10, "n_projections": 300},
-        "full": {"n_epochs": 100, "n_projections": 300},
-    },
+    "cpu": {"n_points": 128, "settings": {"n_steps": 800}},
+    "paper": {"n_points": 2048, "settings": {"n_epochs": 100, "n_projections": 300}},
 }
-#: Squared L2 distances are about ten times the squared SW2 ones, so these grids are alike.
-GRIDS = {"sw2": (0.003, 0.01, 0.03, 0.1), "l2": (0.03, 0.1, 0.3, 1.0)}
+METRICS = ("sw2", "l2")
 MODES = {"supervised": True, "self-supervised": False}
 #: Its weights stay as drawn, while its batch normalization learns the data's moments.
-UNTRAINED = {"metric": "l2", "n_steps": 50, "learning_rate": 1e-12}
+UNTRAINED = {"n_steps": 50, "learning_rate": 1e-12}
 SEEDS = (0, 1, 2)
-COSTS = (4, 16, 64, 256, 1024)
+COSTS = (1, 4, 16, 64)
 JITTERS, SHARES = (0, 0.02, 0.04, 0.06, 0.08, 0.1), (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)
 
 
@@ -56,37 +52,30 @@ def _set(name, job, args):
     return load(name, args.scanobjectnn if name == "ScanObjectNN" else args.data, job["n_points"])
 
 
-def _svm(encode, train, test):
-    sets = encode(train.points), train.labels, encode(test.points), test.labels
-    return pcm.learning.svm_transfer(*sets, C=COSTS).accuracy
+def _hits(train, labels, test, truth):
+    """Return which test codes the "rescaled" SVM gets right, with C chosen on training codes."""
+    train, test, labels = torch.tensor(train), torch.tensor(test), torch.tensor(labels).long()
+    centre, spread = train.mean(0), train.var(0).sum().sqrt()
+    train, test = (((x - centre) / spread).float() for x in (train, test))
+    fit, held = hold_out(len(train))
+    trials = linear_svm.predictions(train[fit], labels[fit], train[held], COSTS, 15)
+    cost = COSTS[np.argmax([int((x == labels[held]).sum()) for x in trials])]
+    return linear_svm.predictions(train, labels, test, [cost], 40)[0].numpy() == truth
 
 
-def _try_out(job, folder, args):
-    whole = _set("MN40", job, args)["train"]
-    order = np.random.default_rng(0).permutation(len(whole))
-    held, train = whole[order[: len(order) // 5]], whole[order[len(order) // 5 :]]
-    model = pretrain(job, folder, train, args)
-    return {"accuracy": _svm(model.encode, train[:3000], held)}
+def _nearest(train, labels, test, truth):
+    """Return the share of test rows whose nearest training row has their class."""
+    known, asked = (torch.as_tensor(x - train.mean(0)).float() for x in (train, test))
+    return float(np.mean(labels[torch.cdist(asked, known).argmin(1).numpy()] == truth))
 
 
-def temperatures(args):
-    """Print the validation accuracies, and return the best temperature of each mode and metric."""
-    preset, best, rows = PRESETS[args.preset], {}, []
-    for mode, supervised in MODES.items():
-        for metric, grid in GRIDS.items():
-            settings = preset["trial"] | {"metric": metric, "supervised": supervised}
-            todo = [
-                {"trial": True, "n_points": preset["n_points"], "seed": 0}
-                | {"settings": settings | {"temperature": temperature}}
-                for temperature in grid
-            ]
-            results = jobs.run(args.out, todo, functools.partial(_try_out, args=args))
-            found = [result["accuracy"] for result in results]
-            best[mode, metric] = grid[int(np.argmax(found))]
-            cells = [f"{t:g}: {100 * x:.1f}" for t, x in zip(grid, found, strict=True)]
-            rows.append([mode, metric, *cells])
-    jobs.print_table(["training", "metric", "temperature: accuracy", "", "", ""], rows)
-    return best
+def _as_the_loss_compares(model, clouds):
+    """Return rows whose Euclidean distance is proportional to the metric of training."""
+    projected = torch.from_numpy(model.project(clouds))
+    if model.metric_ == "sw2":
+        atoms = projected.unflatten(1, (-1, model.ground_dim_))
+        return pcm.distances.sliced_features(atoms, 4 * model.ground_dim_)
+    return torch.nn.functional.normalize(projected) if model.metric_ == "cosine" else projected
 
 
 def _score(job, folder, args):
@@ -95,68 +84,61 @@ def _score(job, folder, args):
     result = {}
     for name in job["scored"]:
         train, test = (_set(name, job, args)[part] for part in ("train", "test"))
-        found = result[name] = {"nearest": _nearest_neighbor(model, train, test)}
+
+        def sets(encode, train=train, test=test):
+            return encode(train.points), train.labels, encode(test.points), test.labels
+
+        codes = sets(model.encode)
+        found = result[name] = {"nearest": _nearest(*codes)}
         if name == "MN40":
-            found["svm"] = _svm(model.encode, train, test)
+            found["svm"] = _hits(*codes).mean()
+            found["own metric"] = _nearest(*sets(functools.partial(_as_the_loss_compares, model)))
             continue
-        found |= _robustness(model, train, test)
+        found |= _robustness(model, *codes[:2], test)
         found["svm"] = found["jitter"][0]
-        found["turned"] = _svm(
-            lambda x: model.encode(pcm.datasets.augment(x, random_state=len(x))), train, test
-        )
-        if model.metric_ == "sw2":
-            found["features"] = _svm(functools.partial(_few_features, model), train, test)
+        turned = sets(lambda x: model.encode(pcm.datasets.augment(x, random_state=len(x))))
+        found["turned"] = _hits(*turned).mean()
     return result
 
 
-def _few_features(model, clouds):
-    """Return four features for each entry of a code: the exact SVM is cubic in their number."""
-    atoms = model.encode(clouds).reshape(len(clouds), -1, model.ground_dim_)
-    return pcm.distances.sliced_features(atoms, 4 * model.ground_dim_)
-
-
-def _nearest_neighbor(model, train, test):
-    known, asked = (torch.from_numpy(model.transform(x.points)) for x in (train, test))
-    mean = known.mean(0)
-    rows = torch.cdist(asked.sub_(mean), known.sub_(mean)).argmin(1)
-    return float(np.mean(train.labels[rows.numpy()] == test.labels))
-
-
-def _robustness(model, train, test):
+def _robustness(model, train_codes, train_labels, test):
     """Score one SVM, fitted to clean clouds, on jittered and on thinned test clouds."""
     clouds = [pcm.datasets.add_noise(test.points, x, "gaussian", 0) for x in JITTERS]
     clouds += [pcm.datasets.thin(test.points, int(x * test.points.shape[1]), 0) for x in SHARES]
     codes = np.concatenate([model.encode(each) for each in clouds])
-    labels = np.tile(test.labels, len(clouds))
-    score = pcm.learning.svm_transfer(model.encode(train), train.labels, codes, labels, C=COSTS)
-    hits = (score.predictions == labels).reshape(len(clouds), -1).mean(1).tolist()
-    return {"jitter": hits[: len(JITTERS)], "density": hits[len(JITTERS) :]}
+    hits = _hits(train_codes, train_labels, codes, np.tile(test.labels, len(clouds)))
+    shares = hits.reshape(len(clouds), -1).mean(1).tolist()
+    return {"jitter": shares[: len(JITTERS)], "density": shares[len(JITTERS) :]}
 
 
-def _compare(args, rows, seeds):
-    """Run `rows`, a dict of settings by name, and print a table for each pair of sets."""
+def _compare(args, variants, seeds):
+    """Train each of the `variants`, a dict of settings by name, with and without labels.
+
+    Each also gets an untrained control, which has the same settings and is scored in the same way.
+    """
+    preset, rows = PRESETS[args.preset], {}
+    for name, settings in variants.items():
+        for mode, supervised in MODES.items():
+            rows[f"{name}, {mode}"] = preset["settings"] | settings | {"supervised": supervised}
+        rows[f"{name}, untrained"] = settings | UNTRAINED
     scored = ["MN40", "MN10", *(["ScanObjectNN"] if args.scanobjectnn else [])]
     for source in scored if args.preset == "paper" else scored[:1]:
-        common = {"n_points": PRESETS[args.preset]["n_points"], "pretrain": source}
-        todo = [
-            common | {"scored": scored, "settings": settings, "seed": seed}
-            for seed in seeds
-            for settings in rows.values()
-        ]
+        common = {"n_points": preset["n_points"], "pretrain": source, "scored": scored}
+        todo = [common | {"settings": x, "seed": seed} for seed in seeds for x in rows.values()]
         done = jobs.run(args.out, todo, functools.partial(_score, args=args))
         for name in scored:
             results = {row: [x[name] for x in done[i :: len(rows)]] for i, row in enumerate(rows)}
             print(f"\nPre-trained on {source}, scored on {name}")
-            _print_scores(results, ["svm", "nearest", "turned", "features"])
+            _print_scores(results, ["svm", "nearest", "own metric" if name == "MN40" else "turned"])
             if name != "MN40" and len(seeds) > 1:
                 _show_curves(results, args.out / f"robustness_{source}_{name}.png")
 
 
 def _print_scores(results, keys):
-    def cell(runs, key):
-        return jobs.spread([run[key] for run in runs], scale=100) if key in runs[0] else ""
-
-    rows = [[name, *(cell(runs, key) for key in keys)] for name, runs in results.items()]
+    rows = [
+        [name, *(jobs.spread([run[key] for run in runs], scale=100) for key in keys)]
+        for name, runs in results.items()
+    ]
     jobs.print_table(["encoder", *keys], rows)
 
 
@@ -176,25 +158,17 @@ def _show_curves(results, path):
     figure.savefig(path, dpi=90)
 
 
-def _settings(args, best, mode, metric, **more):
-    chosen = {"metric": metric, "supervised": MODES[mode], "temperature": best.get((mode, metric))}
-    return PRESETS[args.preset]["full"] | chosen | more
-
-
 def headline(args):
-    best = temperatures(args)
-    rows = {f"{mode}, {metric}": _settings(args, best, mode, metric) for mode, metric in best}
-    _compare(args, rows | {"untrained": UNTRAINED}, SEEDS)
+    _compare(args, {metric: {"metric": metric} for metric in METRICS}, SEEDS)
 
 
 def variants(args):
-    best, rows = temperatures(args), {}
-    unturned = {"augmentation": {"rotate": False, "scale": [0.8, 1.25], "jitter": 0.01}}
-    for metric in GRIDS:
-        name = f"supervised, {metric}, no turn"
-        rows[name] = _settings(args, best, "supervised", metric, **unturned)
-    for mode in MODES:
-        rows[f"{mode}, cosine"] = _settings(args, best, mode, "cosine")
-        for dim in (4, 8):
-            rows[f"{mode}, sw2 in R^{dim}"] = _settings(args, best, mode, "sw2", ground_dim=dim)
-    _compare(args, rows, SEEDS if args.preset == "paper" else SEEDS[:1])
+    turning = {"n_points": 0.5, "stretch": [0.7, 1.3], "jitter": 0.01, "rotate": True}
+    changes = {
+        "no head": {"projection_head": False},
+        "turned views": {"augmentation": turning},
+        "atoms in R^8": {"ground_dim": 8},
+        "cosine": {"metric": "cosine"},
+        "atoms in R^4": {"ground_dim": 4},
+    }
+    _compare(args, changes, SEEDS if args.preset == "paper" else SEEDS[:1])

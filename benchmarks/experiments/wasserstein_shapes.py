@@ -6,23 +6,25 @@ import functools
 import jobs
 import numpy as np
 import torch
-from wasserstein_classification import PRESETS, SEEDS, UNTRAINED, load, pretrain, temperatures
+from wasserstein_classification import METRICS, PRESETS, SEEDS, UNTRAINED, load, pretrain
 
 import pointcloud_manifold as pcm
 
 SEGMENTATION = {
     "cpu": {"encoder": {"n_steps": 200}, "head": {"n_steps": 250}},
-    "paper": {"encoder": PRESETS["paper"]["full"], "head": {"n_epochs": 100}},
+    "paper": {"encoder": PRESETS["paper"]["settings"], "head": {"n_epochs": 100}},
 }
 INTERPOLATION = {
     "cpu": {
+        "n_points": 256,
         "settings": {"latent_dim": 128, "decoder_widths": [128, 128]}
-        | {"n_steps": 2000, "batch_size": 16, "learning_rate": 0.002},
+        | {"n_steps": 1000, "batch_size": 16, "learning_rate": 0.002},
         "encoder": {"point_widths": [32, 32], "graph_widths": [64, 256], "head_widths": [128]},
         "n_pairs": 20,
     },
     "paper": {
-        "settings": PRESETS["paper"]["full"] | {"latent_dim": 512, "learning_rate": 1e-4},
+        "n_points": 2048,
+        "settings": PRESETS["paper"]["settings"] | {"latent_dim": 512, "learning_rate": 1e-4},
         "encoder": {},
         "n_pairs": 200,
     },
@@ -53,12 +55,8 @@ def _segment(job, folder, args):
 
 
 def segmentation(args):
-    best, preset = temperatures(args), SEGMENTATION[args.preset]
-    encoders = {
-        metric: preset["encoder"] | {"metric": metric, "temperature": temperature}
-        for (mode, metric), temperature in best.items()
-        if mode == "self-supervised"
-    }
+    preset = SEGMENTATION[args.preset]
+    encoders = {metric: preset["encoder"] | {"metric": metric} for metric in METRICS}
     common = {"parts": "ShapeNet-Part" if args.shapenet_part else "generated"}
     common |= {"n_points": PRESETS[args.preset]["n_points"], "head": preset["head"]}
     keys, rows = ["instance_iou", "category_iou", "accuracy"], []
@@ -112,7 +110,8 @@ def interpolation(args):
         "l2": ["straight"],
     }.items():
         settings = {"metric": metric, "supervised": True, "reconstruction_weight": 0.8}
-        model = {"n_points": PRESETS[args.preset]["n_points"], "encoder": preset["encoder"]}
+        settings["projection_head"] = False  # Barycenters need codes that are atoms themselves.
+        model = {"n_points": preset["n_points"], "encoder": preset["encoder"]}
         model |= {"settings": preset["settings"] | settings, "seed": 0}
         (trained,) = jobs.run(args.out, [model], functools.partial(_train_decoder, args=args))
         for method in methods:
