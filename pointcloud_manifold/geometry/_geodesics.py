@@ -9,6 +9,7 @@ import torch
 from geomstats.numerics.geodesic import ExpSolver, LogSolver
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold._validation import as_shaped, as_tensor, check_positive
 from pointcloud_manifold.geometry._backend import (
     Array,
@@ -20,14 +21,18 @@ from pointcloud_manifold.geometry._backend import (
 )
 from pointcloud_manifold.geometry._metric import TensorMetric
 from pointcloud_manifold.ops.runtime.chunks import chunk_size
+from pointcloud_manifold.ops.runtime.dispatch import needs_gradient
 from pointcloud_manifold.solvers import (
     ConvergenceError,
     GeodesicResult,
     GeodesicSolver,
+    GridSolver,
     SecantSolver,
     Status,
 )
 from pointcloud_manifold.solvers.boundary_value import ends as at_ends
+from pointcloud_manifold.solvers.grid import queries as grid
+from pointcloud_manifold.solvers.grid.exponential import invert_log
 from pointcloud_manifold.solvers.initial_value.shooting import exponential, shoot
 from pointcloud_manifold.solvers.initial_value.transport import transport
 from pointcloud_manifold.solvers.mean import frechet_mean
@@ -36,6 +41,8 @@ from pointcloud_manifold.solvers.protocol import Metric
 
 #: Numbers that the solver holds for each coordinate of a pair: its path and working arrays.
 _ENTRIES_PER_COORDINATE = 512
+#: The same for `GridSolver`, which keeps no paths for distances.
+_GRID_ENTRIES_PER_COORDINATE = 8
 
 
 class GeodesicMetric(TensorMetric):
@@ -47,6 +54,8 @@ class GeodesicMetric(TensorMetric):
         super().__init__(space)
         if not isinstance(solver, GeodesicSolver | None):
             raise ValueError(f"solver must be a solver from pcm.solvers, or None, got {solver!r}")
+        if isinstance(solver, GridSolver):
+            solver._cache.check_suits(self._core)
         self.solver = solver or SecantSolver()
         self.exp_rtol = check_positive(exp_rtol, "exp_rtol")
         self._bind()
@@ -90,7 +99,7 @@ class GeodesicMetric(TensorMetric):
         if not isinstance(self.log_solver, _LogAdapter):
             return self.norm(self.log(point_b, point_a), point_a)
         batch, points = self._flatten(point_a=point_a, point_b=point_b)
-        joined = _Joined(self, batch, points)
+        joined = _Joined(self, batch, points, paths=needs_gradient(*points))
         return batch.restore(at_ends.distance(joined.core, joined.result, *joined.points))
 
     def squared_dist(self, point_a: Array, point_b: Array) -> Array:
@@ -196,21 +205,28 @@ class GeodesicMetric(TensorMetric):
                 "expected at least one point and a weight for each, none negative and not all "
                 f"zero, got {len(flat)} points and the weights {shares.tolist()}"
             )
-        solver = self.solver if isinstance(self.solver, SecantSolver) else SecantSolver()
+        solver = self.solver
+        if not isinstance(solver, SecantSolver | GridSolver):
+            solver = SecantSolver()
         mean = frechet_mean(self._core, flat[shares > 0], shares[shares > 0], solver)
         return Batch((), given.dtype).restore(without_derivative(mean, [given]), self._space.shape)
 
     def _distances(self, a: Tensor, b: Tensor, pairs: Tensor) -> Tensor:
         """Return the distances between the points of `a` and `b` with the indices ``(2, P)``."""
-        parts, size = [], chunk_size(_ENTRIES_PER_COORDINATE * self._space.dim, a.device)
-        for i, j in pairs.split(size, dim=1):  # Only the lengths of each part are kept.
-            try:
-                parts.append(torch.as_tensor(self.dist(to_backend(a[i]), to_backend(b[j]))))
-            except ConvergenceError as error:
-                if isinstance(error.result, GeodesicResult):  # It counts the pairs of this part.
-                    pair = torch.as_tensor(error.result.status > Status.UNCHECKED).nonzero()[0, 0]
-                    error.add_note(f"Pair {pair} is the matrix's entry ({i[pair]}, {j[pair]}).")
-                raise
+        parts, entries = [], _ENTRIES_PER_COORDINATE
+        if isinstance(self.solver, GridSolver) and not needs_gradient(a, b):
+            entries = _GRID_ENTRIES_PER_COORDINATE
+            self.solver._cache.get(self._core, widen(a))  # This has a progress bar of its own.
+        batches = pairs.split(chunk_size(entries * self._space.dim, a.device), dim=1)
+        with progress("Distances", pairs.shape[1]) as bar:
+            for i, j in bar.each(batches, lambda batch: batch.shape[1]):
+                try:  # Only the lengths of each batch are kept.
+                    parts.append(torch.as_tensor(self.dist(to_backend(a[i]), to_backend(b[j]))))
+                except ConvergenceError as error:
+                    if isinstance(error.result, GeodesicResult):  # It counts this batch's pairs.
+                        k = torch.as_tensor(error.result.status > Status.UNCHECKED).nonzero()[0, 0]
+                        error.add_note(f"Pair {k} is the matrix's entry ({i[k]}, {j[k]}).")
+                    raise
         return torch.cat(parts).to(a.device)
 
     def _as_list(self, points: Array) -> Tensor:
@@ -224,14 +240,29 @@ class _Joined:
     """Solves the geodesics between two batches ``(B, dim)``, after pairing the rows of clouds.
 
     `points` and `result` have their coordinates in the order of that pairing, which `orders` gives.
+    A solver may save time if the `paths` are not wanted, or if the `logs` at their starts are.
     """
 
-    def __init__(self, metric: GeodesicMetric, batch: Batch, given: list[Tensor]) -> None:
+    def __init__(
+        self,
+        metric: GeodesicMetric,
+        batch: Batch,
+        given: list[Tensor],
+        paths: bool = True,
+        logs: bool = False,
+    ) -> None:
         self.core, self._batch, self._shape = metric._core, batch, metric._space.shape
         self.orders = self.core.match(*given)
         self.points = [widen(x).gather(1, i) for x, i in zip(given, self.orders, strict=True)]
+        core, solver, ends = self.core, metric.solver, [x.detach() for x in self.points]
         try:
-            self.result = metric.solver.solve(self.core, *(x.detach() for x in self.points))
+            if isinstance(solver, GridSolver):
+                pairs = torch.stack(ends, 1)
+                self.result, self.logs = grid.join(core, solver._cache, pairs, paths, logs)
+            else:
+                self.result = solver.solve(core, *ends)
+                if logs:
+                    self.logs = at_ends.velocity(core, at_ends.polish(core, self.result), 0)
         except ConvergenceError as error:
             error.result = self.restore(error.result)
             raise
@@ -257,9 +288,8 @@ class _LogAdapter(LogSolver):
     @with_autograd
     def log(self, point: Array, base_point: Array) -> Array:
         batch, points = self._metric._flatten(base_point=base_point, point=point)
-        joined = _Joined(self._metric, batch, points)
-        result = at_ends.polish(joined.core, joined.result)
-        velocity = joined.in_order_of(0, at_ends.velocity(joined.core, result, 0))
+        joined = _Joined(self._metric, batch, points, paths=False, logs=True)
+        velocity = joined.in_order_of(0, joined.logs)
         return batch.restore(without_derivative(velocity, points), self._metric._space.shape)
 
     @with_autograd
@@ -291,11 +321,14 @@ class _ExpAdapter(ExpSolver):
 
     @with_autograd
     def exp(self, tangent_vec: Array, base_point: Array) -> Array:
-        batch, (starts, vectors) = self._metric._flatten(
-            base_point=base_point, tangent_vec=tangent_vec
-        )
-        ends = exponential(self._metric._core, widen(starts), widen(vectors), self._metric.exp_rtol)
-        return batch.restore(ends, self._metric._space.shape)
+        metric = self._metric
+        batch, given = metric._flatten(base_point=base_point, tangent_vec=tangent_vec)
+        starts, vectors = map(widen, given)
+        if isinstance(metric.solver, GridSolver) and not needs_gradient(*given):
+            ends = invert_log(metric._core, metric.solver._cache, starts, vectors, metric.exp_rtol)
+        else:
+            ends = exponential(metric._core, starts, vectors, metric.exp_rtol)
+        return batch.restore(ends, metric._space.shape)
 
     def geodesic_ivp(self, tangent_vec: Array, base_point: Array) -> Callable[[Array], Array]:
         batch, given = self._metric._flatten(

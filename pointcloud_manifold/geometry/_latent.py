@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pointcloud_manifold._validation import (
@@ -23,7 +22,7 @@ from pointcloud_manifold.geometry._curvature import CurvatureMixin
 from pointcloud_manifold.geometry._geodesics import GeodesicMetric
 from pointcloud_manifold.geometry._random import RandomMixin
 from pointcloud_manifold.geometry._space import OpenSpace
-from pointcloud_manifold.ops.runtime.chunks import chunks
+from pointcloud_manifold.ops.runtime.chunks import map_chunks
 from pointcloud_manifold.solvers import GeodesicSolver
 from pointcloud_manifold.solvers.fitting.density import fit_coarse_to_fine
 
@@ -149,8 +148,7 @@ class LatentSpace(OpenSpace):
 
     def _encode(self, targets: Tensor, start: Tensor) -> Tensor:
         size = _ENTRIES_PER_POINT * (self.cloud_space.n_points + targets.shape[1])
-        parts = chunks(len(start), size, start.device)
-        return torch.cat([self._fit(targets[rows], start[rows]) for rows in parts])
+        return map_chunks(self._fit, targets, start, entries_each=size)
 
     def _fit(self, targets: Tensor, start: Tensor) -> Tensor:
         def matrix(codes: Tensor, bandwidth: Any) -> Tensor:
@@ -177,7 +175,7 @@ class PulledBackLatentMetric(GeodesicMetric, CurvatureMixin, RandomMixin):
     space : LatentSpace
     pull_back : {"fisher", "euclidean"}
         Whether :math:`H` is the Fisher metric of the cloud space, or the identity.
-    solver : SecantSolver or SplineAdamSolver, optional
+    solver : SecantSolver, GridSolver or SplineAdamSolver, optional
         Finds the geodesics behind `geodesic`, `log` and all distances. By default a
         :class:`~pointcloud_manifold.solvers.SecantSolver`.
     exp_rtol : float
@@ -206,8 +204,8 @@ class PulledBackLatentMetric(GeodesicMetric, CurvatureMixin, RandomMixin):
         solver: GeodesicSolver | None = None,
         exp_rtol: float = 1e-2,
     ) -> None:
-        super().__init__(space, solver, exp_rtol)
         self.pull_back = check_choice(pull_back, "pull_back", ("fisher", "euclidean"))
+        super().__init__(space, solver, exp_rtol)
 
     @property
     def _core(self) -> Pullback:

@@ -6,6 +6,8 @@ is done on a coarse time grid first. What follows depends on the space:
 - In a latent space the grid is refined until the centre stays put.
 - Between clouds, a move of the centre can change which rows are paired, and with them the paths.
   So the logarithms are solved afresh, and the star is relaxed from them, until their mean vanishes.
+
+With a `GridSolver` logarithms are cheap, so the mean simply follows theirs.
 """
 
 import math
@@ -25,6 +27,8 @@ from pointcloud_manifold.solvers.boundary_value.secant import (
     first_paths,
     segment_limit,
 )
+from pointcloud_manifold.solvers.grid.queries import join
+from pointcloud_manifold.solvers.grid.solver import GridSolver
 from pointcloud_manifold.solvers.lbfgs import Limits
 from pointcloud_manifold.solvers.paths import (
     even_times,
@@ -45,9 +49,11 @@ _DOMAIN_STEPS = 8
 #: A latent mean is accepted when a finer grid moves it by this many `rtol` of the points' spread.
 _MAX_MOVE = 10
 
+type Solver = SecantSolver | GridSolver
+
 
 @solving
-def frechet_mean(metric: Metric, points: Tensor, weights: Tensor, solver: SecantSolver) -> Tensor:
+def frechet_mean(metric: Metric, points: Tensor, weights: Tensor, solver: Solver) -> Tensor:
     """Return the point that minimizes the weighted squared distances to `points` ``(N, dim)``.
 
     The `weights` are positive. The tolerance and limits are those of `solver`. The rows of a mean
@@ -126,10 +132,12 @@ def _failure(cause: str, centre: Tensor) -> ConvergenceError:
     return ConvergenceError(f"the mean did not converge: {cause}", centre)
 
 
-def _find_mean(metric: Metric, points: Tensor, weights: Tensor, solver: SecantSolver) -> Tensor:
+def _find_mean(metric: Metric, points: Tensor, weights: Tensor, solver: Solver) -> Tensor:
     pairs = _first_guess(metric, points, weights)
     if within_rounding(metric, pairs[:, 0], pairs.diff(dim=1)[:, 0]).all():
         return pairs[0, 0]
+    if isinstance(solver, GridSolver):
+        return _follow_logs(metric, pairs, weights, solver)
     # One variant of the metric must serve all paths: take the one that suits most of them.
     masks, variants = zip(*metric.suited_to(*pairs.unbind(1)), strict=True)
     variant = variants[int(torch.stack(masks).sum(1).argmax())]
@@ -138,6 +146,19 @@ def _find_mean(metric: Metric, points: Tensor, weights: Tensor, solver: SecantSo
     if isinstance(metric, PullbackMetric):
         return _refine_grid(star, star.relax(paths, 10 * star.rtol, first=True), solver)
     return _cancel_logs(metric, star, star.relax(paths, star.rtol / 10, first=True), solver)
+
+
+def _follow_logs(metric: Metric, pairs: Tensor, weights: Tensor, solver: GridSolver) -> Tensor:
+    """Move the centre by the mean of the logarithms, and halve a step that raises the variance."""
+    centre, step, least = pairs[0, 0].clone(), torch.zeros_like(pairs[0, 0]), math.inf
+    while True:
+        pairs[:, 0], step = centre + step, step / 2
+        if _in_domain(metric, pairs[:1, 0]):
+            result, logs = join(metric, solver._cache, pairs, paths=False, logs=True)
+            if (variance := float(weights @ result.length.square())) < least:
+                centre, step, least = pairs[0, 0].clone(), weights @ logs, variance
+        if not metric.gram(centre[None], step[None, None]) > metric.rtol**2 * least:
+            return centre
 
 
 def _cancel_logs(metric: Metric, star: _Star, paths: Tensor, solver: SecantSolver) -> Tensor:

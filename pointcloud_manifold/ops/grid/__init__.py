@@ -1,0 +1,1 @@
+"""Shortest paths under a metric that is tabulated on a regular grid."""
