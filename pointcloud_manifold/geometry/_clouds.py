@@ -22,8 +22,8 @@ from pointcloud_manifold.fisher.quadrature.lattice_rule import DEFAULT_RTOL
 from pointcloud_manifold.geometry._backend import Array, flatten, to_backend
 from pointcloud_manifold.geometry._curvature import CurvatureMixin
 from pointcloud_manifold.geometry._geodesics import GeodesicMetric
+from pointcloud_manifold.geometry._metric import native_metric
 from pointcloud_manifold.geometry._random import RandomMixin
-from pointcloud_manifold.geometry._scaling import native_metric
 from pointcloud_manifold.geometry._space import OpenSpace
 
 #: `projection` moves coincident points apart by about this many bandwidths.

@@ -212,8 +212,5 @@ class PulledBackLatentMetric(GeodesicMetric, CurvatureMixin, RandomMixin):
         if self.pull_back == "euclidean":
             return Pullback(self._space._decoder, EuclideanForm(), self.scale)
         clouds = self._space.cloud_space
-        scale, metric = self.scale, getattr(clouds, "metric", None)
-        while metric is not None:  # geomstats' ScalarProductMetric wraps another metric.
-            scale *= getattr(metric, "scale", 1.0)
-            metric = getattr(metric, "underlying_metric", None)
+        scale = self.scale * getattr(getattr(clouds, "metric", None), "scale", 1.0)
         return Pullback(self._space._decoder, clouds._form(), scale)

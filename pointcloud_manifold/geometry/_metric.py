@@ -13,6 +13,10 @@ from pointcloud_manifold._validation import check_positive
 from pointcloud_manifold.geometry._backend import Array, Batch, flatten, with_autograd
 from pointcloud_manifold.solvers.protocol import InnerProduct
 
+#: geomstats' ``ScalarProductMetric`` copies the methods that `dir` lists, and can only multiply
+#: their results by five fixed powers of its scale. These methods follow none of them.
+_NOT_SCALED_BY_GEOMSTATS = {"log_volume_element", "random_walk", "solve_geodesic", "volume_element"}
+
 
 class TensorMetric(RiemannianMetric):
     """A geomstats metric that computes in torch, whichever backend is active.
@@ -27,6 +31,9 @@ class TensorMetric(RiemannianMetric):
         if not isinstance(scalar, numbers.Real):
             return NotImplemented
         return self._replace(scale=self.scale * check_positive(scalar, "a metric's factor"))
+
+    def __dir__(self) -> set[str]:
+        return set(super().__dir__()) - _NOT_SCALED_BY_GEOMSTATS
 
     def _replace(self, **attributes: Any) -> Self:
         duplicate = copy.copy(self)
@@ -91,3 +98,13 @@ class TensorMetric(RiemannianMetric):
         batch, (vectors, points) = self._flatten(vector=vector, base_point=base_point)
         squares = self._core.gram(points, vectors[:, None])[:, 0]
         return batch.restore(vectors / squares.where(squares > 0, 1.0).sqrt(), self._space.shape)
+
+
+def native_metric(space: Any) -> TensorMetric:
+    """Return the metric that `space` is equipped with, which must be one of this package's."""
+    if not isinstance(metric := getattr(space, "metric", None), TensorMetric):
+        raise ValueError(
+            "space must be equipped with an InfoRiemannianMetric or a PulledBackLatentMetric, "
+            f"got {metric!r}"
+        )
+    return metric

@@ -23,7 +23,7 @@ from pointcloud_manifold.fisher.cloud_metric import CloudMetric
 from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import with_autograd
 from pointcloud_manifold.geometry._curvature import precision_of
-from pointcloud_manifold.geometry._scaling import native_metric
+from pointcloud_manifold.geometry._metric import native_metric
 from pointcloud_manifold.geometry._space import OpenSpace
 from pointcloud_manifold.solvers.curvature import connection_transposed
 from pointcloud_manifold.solvers.inverse import MIN_EIGENVALUE_RATIO, Inverse

@@ -1,7 +1,7 @@
 """The base class of both manifolds, each of which is an open subset of a vector space."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import geomstats.backend as gs
 import torch
@@ -18,6 +18,7 @@ from pointcloud_manifold._validation import (
     check_positive,
 )
 from pointcloud_manifold.geometry._backend import Array, flatten, to_backend
+from pointcloud_manifold.geometry._metric import TensorMetric
 
 
 class OpenSpace(Manifold):
@@ -25,6 +26,16 @@ class OpenSpace(Manifold):
 
     def __init__(self, shape: tuple[int, ...], equip: bool) -> None:
         super().__init__(dim=math.prod(shape), shape=shape, intrinsic=True, equip=equip)
+
+    def equip_with_metric(self, Metric: Any = None, **metric_kwargs: Any) -> Self:
+        """Equip the space with a metric, or with a new one of a class, and return the space.
+
+        geomstats' ``ScalarProductMetric`` is replaced by ``scale * metric``, which scales all of
+        its methods.
+        """
+        if isinstance(getattr(Metric, "underlying_metric", None), TensorMetric):
+            Metric = float(Metric.scale) * Metric.underlying_metric
+        return super().equip_with_metric(Metric, **metric_kwargs)
 
     def belongs(self, point: Array, atol: float = gs.atol) -> Array:
         """Return, for each point of a batch, whether it has the right shape and is finite."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pointcloud_manifold.geometry._backend import with_autograd
 from pointcloud_manifold.geometry._latent import LatentSpace
-from pointcloud_manifold.geometry._scaling import native_metric
+from pointcloud_manifold.geometry._metric import native_metric
 
 
 def metric_at(space: Any) -> Callable[[Tensor, Tensor], Tensor]:

@@ -1,9 +1,10 @@
 """Every public method under a scaled metric, whichever way it was scaled."""
 
+import copy
+
 import geomstats.backend as gs
 import numpy as np
 import pytest
-from geomstats.geometry.euclidean import Euclidean
 from geomstats.geometry.scalar_product_metric import ScalarProductMetric
 
 import pointcloud_manifold as pcm
@@ -59,6 +60,8 @@ INVARIANTS = {
     "volume_element": lambda m, s, x: m.volume_element(x["a"]) / s**2,  # Both spaces are 2-D.
 }
 NOT_IMPLEMENTED = {"curvature_derivative", "directional_curvature_derivative", "injectivity_radius"}
+#: geomstats' wrapper has no rule for these, and so must not offer them.
+NOT_ON_THE_WRAPPER = {"log_volume_element", "random_walk", "solve_geodesic", "volume_element"}
 SCALINGS = {
     "product": lambda space: 2.0 * space.metric * 2,
     "wrapper": lambda space: ScalarProductMetric(space, 4.0),
@@ -90,7 +93,7 @@ both_spaces = pytest.mark.parametrize("kind", ["clouds", "latent"])
 @both_spaces
 def test_every_public_method_has_a_rule(kind):
     metric = make_case(kind)[0].metric
-    methods = {x for x in dir(metric) if not x.startswith("_") and callable(getattr(metric, x))}
+    methods = {x for x in dir(type(metric)) if x[0] != "_" and callable(getattr(metric, x))}
     assert methods == RULES.keys() | INVARIANTS.keys() | NOT_IMPLEMENTED
 
 
@@ -100,7 +103,11 @@ def test_a_method_follows_the_scale(kind, name):
     space, arguments = make_case(kind)
     expected = np.asarray(invariant(name, space.metric, 1.0, arguments))
     for scaling in SCALINGS.values():  # The last one equips the space.
-        found = invariant(name, scaling(space), STRETCH, arguments)
+        metric = scaling(space)
+        if isinstance(metric, ScalarProductMetric) and name in NOT_ON_THE_WRAPPER:
+            assert not hasattr(metric, name)
+            metric = copy.copy(space).equip_with_metric().equip_with_metric(metric).metric
+        found = invariant(name, metric, STRETCH, arguments)
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3 * abs(expected).max())
 
 
@@ -135,14 +142,6 @@ def test_a_latent_space_pulls_back_the_scaled_metric(scaling):
     before = latent.metric.metric_matrix([0.1, 0.2])
     latent.cloud_space.equip_with_metric(SCALINGS[scaling](latent.cloud_space))
     np.testing.assert_allclose(latent.metric.metric_matrix([0.1, 0.2]), STRETCH**2 * before)
-
-
-def test_wrappers_of_other_metrics_are_left_alone():
-    space = Euclidean(2)
-    make_case("clouds")
-    assert not hasattr(ScalarProductMetric(space, 4.0), "random_walk")
-    space.metric.random_walk = lambda: "its own"
-    assert ScalarProductMetric(space, 4.0).random_walk() == "its own"
 
 
 def test_a_factor_must_be_positive():
