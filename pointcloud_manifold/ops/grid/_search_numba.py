@@ -28,14 +28,15 @@ from pointcloud_manifold.ops.grid._relax_numba import relax
 from pointcloud_manifold.ops.runtime.jit import inline, jit
 from pointcloud_manifold.ops.runtime.simd import zeros
 
-#: In cells, the spacing of the midpoint rule: in a reported length, and while a path is sought.
-_FINE, _COARSE = 1.0, 3.0
+#: In cells, the spacing of the midpoint rule: while a path is sought, in a reported length, and
+#: while it is polished. The rule's error ripples as a path moves, which pins it at kinks.
+_COARSE, _FINE, _FINEST = 2.0, 1.0, 0.25
 #: A path has a segment for each this many cells, and some to spare.
 _SEGMENT, _SPARE_SEGMENTS = 6.0, 6
 #: An end is linked to this many nodes on either side, along each axis.
 _REACH = 2
 _MAX_AROUND = (2 * _REACH) ** 3
-#: Paths are relaxed until a step gains less than this share; further if their direction is wanted.
+#: Paths are relaxed until a step gains less than this share; further if they are polished.
 _TOLERANCE, _POLISH = 2e-4, 1e-6
 
 #: These kernels meet no NaN, so the compiler may drop products with a constant zero.
@@ -154,6 +155,7 @@ def join(
     table: NDArray,
     graph: Any,
     tree: tuple[NDArray, NDArray],
+    polish: bool,
     pairs: NDArray,
     scores: NDArray,
     ends: NDArray,
@@ -161,10 +163,10 @@ def join(
 ) -> None:
     """Find the paths between `pairs` ``(B, 2, 3)``, whose common start has the search `tree`.
 
-    See `paths.Paths` for the results. The second axis of `ends` and `paths` may be empty.
+    See `paths.Paths` for the results. Polishing improves `ends` and `paths`, but leaves the `scores`.
     """
     grid, stride, (reached, parents) = graph[0], graph[1], tree
-    nodes, velocities = grid.reshape(-1, 3), zeros((2, 3), np.float64)
+    nodes, unused = grid.reshape(-1, 3), zeros((3,), np.float64)
     for p in range(len(pairs)):
         start, end = row(pairs[p], 0), row(pairs[p], 1)
         least, last = math.inf, -1
@@ -176,7 +178,8 @@ def join(
                 least, last = (total, node) if total < least else (least, last)
         path = _route(graph, parents, start, last, end)
         size = norm(add(row(path, 1), -1.0, start))
-        scores[p, 3] = relax(table, path, 1 + int(size / _COARSE), _TOLERANCE, velocities)
+        scores[p, 3] = relax(table, path, 1 + int(size / _COARSE), _TOLERANCE, ends[p])
         _report(table, path, 1 + int(size / _FINE), scores[p], paths[p])
-        if ends.shape[1]:
-            relax(table, path, 1 + int(size / _FINE), _POLISH, ends[p])
+        if polish:
+            relax(table, path, 1 + int(size / _FINEST), _POLISH, ends[p])
+            _report(table, path, 1 + int(size / _FINE), unused, paths[p])

@@ -67,13 +67,14 @@ class PathFinder:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_trees": {}}
 
-    def join(self, pairs: NDArray, n_nodes: int = 0, velocities: bool = False) -> Paths:
+    def join(self, pairs: NDArray, n_nodes: int = 0, polish: bool = False) -> Paths:
         """Return the paths between `pairs` ``(B, 2, dim)``, which must lie within the table.
 
-        Pairs with the same start share a search, but no result depends on the other pairs.
+        Pairs with the same start share a search, but no result depends on the other pairs. To
+        `polish` them takes ten times as long. It improves their nodes and velocities only.
         """
         pairs, scores = _padded(pairs), np.empty((len(pairs), 4))
-        ends, nodes = (np.zeros((len(pairs), count, 3)) for count in (2 * velocities, n_nodes))
+        ends, nodes = (np.zeros((len(pairs), count, 3)) for count in (2, n_nodes))
 
         changes = (pairs[1:, 0] != pairs[:-1, 0]).any(1)
         bounds = [0, *(changes.nonzero()[0] + 1).tolist(), len(pairs)]
@@ -83,7 +84,7 @@ class PathFinder:
             for start, stop in itertools.pairwise([first, *inner, last]):
                 tree = self._search(tuple(pairs[start, 0].tolist()))
                 arrays = (x[start:stop] for x in (pairs, scores, ends, nodes))
-                _search_numba.join(self._table, self._graph, tree, *arrays)
+                _search_numba.join(self._table, self._graph, tree, polish, *arrays)
 
         parallel_for(run, len(pairs), changes.sum() * _SEARCH_SECONDS + len(pairs) * _PAIR_SECONDS)
         length, blur, n_cells, blocked = scores.T

@@ -105,7 +105,7 @@ class Table:
     def join(self, pairs: NDArray, n_segments: int, logs: bool = False) -> Answers:
         """Return the paths between `pairs` ``(B, 2, dim)`` of distinct codes within the region."""
         cells = self._cells(pairs)
-        found = self._finder.join(cells, n_segments + 1 if n_segments > 1 else 0, logs)
+        found = self._finder.join(cells, n_segments + 1, polish=logs or n_segments > 1)
         nodes, vectors = pairs, np.zeros_like(pairs)
         if n_segments > 1:
             nodes = self.region.to_codes((found.nodes + 0.5) / self.size)
