@@ -15,9 +15,12 @@ from pointcloud_manifold.solvers.grid.queries import look_up
 from pointcloud_manifold.solvers.initial_value.shooting import exponential
 from pointcloud_manifold.solvers.protocol import solving
 
-_MAX_STEPS = 16
+#: On a trained ReLU decoder, all these steps cost about a tenth of following the geodesic.
+_MAX_STEPS = 40
 #: The finite differences span this share of the chord, so that the logarithm's noise does no harm.
 _DIFFERENCE = 0.05
+#: A step may raise the miss to this multiple of the least one, or that noise would trap the search.
+_SLACK = 2
 
 
 @solving
@@ -49,23 +52,27 @@ def invert_log(
 
     rows, offsets = np.arange(len(bases)), _DIFFERENCE * np.eye(dim + 1, dim, -1)
     ends, steps, errors = bases.copy(), goals.copy(), norms(rows, goals)
-    speeds = errors.copy()
+    best, speeds = ends.copy(), errors.copy()
     for _ in range(_MAX_STEPS):
         trials = ends[rows] + steps[rows]
         chords = np.linalg.norm(trials - bases[rows], axis=1)[:, None, None]
         around = (trials[:, None] + chords * offsets).reshape(-1, dim)
         values = logs(rows.repeat(dim + 1), around).reshape(-1, dim + 1, dim)
         residuals = goals[rows] - values[:, 0]
-        better = (norms(rows, residuals) < errors[rows]) & np.isfinite(values).all((1, 2))
-        moved, residuals = rows[better], residuals[better]
-        jacobians = (values[better, 1:] - values[better, :1]).mT / (_DIFFERENCE * chords[better])
+        misses = norms(rows, residuals)
+        better = misses < errors[rows]
+        best[rows[better]], errors[rows[better]] = trials[better], misses[better]
+        allowed = np.minimum(speeds[rows], _SLACK * errors[rows])
+        taken = (misses < allowed) & np.isfinite(values).all((1, 2))
+        moved, residuals = rows[taken], residuals[taken]
+        jacobians = (values[taken, 1:] - values[taken, :1]).mT / (_DIFFERENCE * chords[taken])
         steps /= 2
         steps[moved] = (np.linalg.pinv(jacobians) @ residuals[..., None])[..., 0]
-        ends[moved], errors[moved] = trials[better], norms(moved, residuals)
+        ends[moved] = trials[taken]
         if not len(rows := np.flatnonzero(errors > rtol * speeds)):
-            return starts.new_tensor(ends)
-    roughness = table.roughness(np.stack([bases[rows], ends[rows]], 1))
+            return starts.new_tensor(best)
+    roughness = table.roughness(np.stack([bases[rows], best[rows]], 1))
     rest = rows[~(errors[rows] < roughness * speeds[rows])].tolist()
-    result = starts.new_tensor(ends)
+    result = starts.new_tensor(best)
     result[rest] = exponential(metric, starts[rest], vectors[rest], rtol)
     return result
