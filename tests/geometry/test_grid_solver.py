@@ -72,7 +72,10 @@ def test_exp_undoes_log(case):
     surface, codes, metric = case
     a, b = codes[:8], codes[8:16]
     ends = np.asarray(metric.exp(metric.log(b, a), a))
-    assert (surface.distance(ends, b) < 0.03 * surface.distance(a, b)).all()
+    misses = surface.distance(ends, b) / surface.distance(a, b)
+    assert np.median(misses) < 0.01
+    # The cells along a fold form a staircase, which makes the logarithm uneven by a few per cent.
+    assert misses.max() < (0.06 if isinstance(surface, FoldedPlane) else 0.012)
 
 
 def test_exp_follows_great_circles_also_past_the_cut_locus():

@@ -163,7 +163,7 @@ def join(
 ) -> None:
     """Find the paths between `pairs` ``(B, 2, 3)``, whose common start has the search `tree`.
 
-    See `paths.Paths` for the results. Polishing improves `ends` and `paths`, but leaves the `scores`.
+    See `paths.Paths` for the results. Polishing improves `ends` and `paths`, and not `scores`.
     """
     grid, stride, (reached, parents) = graph[0], graph[1], tree
     nodes, unused = grid.reshape(-1, 3), zeros((3,), np.float64)
