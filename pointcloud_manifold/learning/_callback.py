@@ -39,9 +39,9 @@ class IsometricCallback(Callback):
     decoder : str, default="decoder"
         The module's attribute, perhaps dotted, that maps codes ``(B, m)`` to clouds ``(B, n, D)``.
     context : str or sequence of str, optional
-        For a conditional decoder, the names of all the arguments that its ``forward`` is given
-        beside the codes: "labels" for ``forward(self, z, labels)``. They are captured with the
-        codes, and are the regularizer's `context`.
+        For a conditional decoder, the names of the tensors that its ``forward`` is given beside the
+        codes: "labels" for ``forward(self, z, labels)``. They are captured with the codes, and are
+        the regularizer's `context`. Flags, numbers and None are passed on, and need no mention.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
         Its stream is kept in Lightning's checkpoints.
     **options
@@ -63,7 +63,7 @@ class IsometricCallback(Callback):
         weight: float | None = None,
         *,
         decoder: str = "decoder",
-        context: str | Sequence[str] = (),
+        context: str | Sequence[str] | None = None,
         random_state: RandomState = None,
         **options: Any,
     ) -> None:
@@ -72,7 +72,13 @@ class IsometricCallback(Callback):
             self.regularizer.default_weight(1)  # Raise early if there is no default weight.
         self.weight = None if weight is None else check_not_negative(weight, "weight")
         self.decoder = decoder
-        self.context = (context,) if isinstance(context, str) else tuple(context or ())
+        names = context if isinstance(context, tuple | list) else [context]
+        self.context = () if context is None else tuple(names)
+        if not all(isinstance(name, str) for name in self.context):
+            raise ValueError(
+                "context must be the names of the decoder's arguments that hold its conditions, "
+                f"such as 'labels', got {type(context).__name__}"
+            )
         self._seed, self._calls = int(as_generator(random_state).integers(2**62)), 0
         self._hook: RemovableHandle | None = None
         self._inputs: tuple[tuple, dict[str, Any]] | None = None
@@ -166,18 +172,22 @@ class IsometricCallback(Callback):
         self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]
     ) -> tuple[nn.Module, Tensor, Any]:
         """Return the decoder as the regularizer calls it, the codes, and the context if any."""
-        if len(inputs := [*args, *kwargs.values()]) == 1 and not self.context:
-            return decoder, inputs[0], None
-        signature = inspect.signature(unwrapped(decoder).forward)
-        given = signature.bind(*args, **kwargs).arguments
-        others = [name for name in given if name not in self.context]
-        if len(others) != 1 or not isinstance(given[others[0]], Tensor):
+        # The key of an argument is its position or its keyword, whichever it was passed by.
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        parameters = list(inspect.signature(unwrapped(decoder).forward).parameters)
+        names = {key: dict(enumerate(parameters)).get(key, key) for key in given}
+        tensors = [key for key, value in given.items() if isinstance(value, Tensor)]
+        unnamed = [key for key in tensors if names[key] not in self.context]
+        if len(unnamed) != 1 or not set(self.context) <= {*parameters, *kwargs}:
             raise ValueError(
-                f"context= must name all the arguments of {self.decoder!r} but its codes. It was "
-                f"given {', '.join(map(repr, given))}, and context is {self.context}"
+                f"context= must name the conditions of {self.decoder!r}: every tensor that it is "
+                f"given but its codes. It was given {[names[key] for key in tensors]}, and "
+                f"context is {list(self.context)}"
             )
-        codes = given.pop(others[0])
-        return _Conditional(decoder, signature, others[0]), codes, given
+        codes = given.pop(unnamed[0])
+        if not given:
+            return decoder, codes, None
+        return _Conditional(decoder, unnamed[0]), codes, given
 
     def _remove_hook(self) -> None:
         if self._hook is not None:
@@ -186,16 +196,16 @@ class IsometricCallback(Callback):
 
 
 class _Conditional(nn.Module):
-    """Calls a decoder of any signature with the codes and a dict of its other arguments."""
+    """Calls a decoder with the codes and a dict of its other arguments, by position or keyword."""
 
-    def __init__(self, decoder: nn.Module, signature: inspect.Signature, codes_name: str) -> None:
+    def __init__(self, decoder: nn.Module, codes_key: int | str) -> None:
         super().__init__()
-        self.decoder, self.signature, self.codes_name = decoder, signature, codes_name
+        self.decoder, self.codes_key = decoder, codes_key
 
-    def forward(self, codes: Tensor, context: dict[str, Any]) -> Tensor:
-        call = self.signature.bind_partial()
-        call.arguments.update({**context, self.codes_name: codes})
-        return self.decoder(*call.args, **call.kwargs)
+    def forward(self, codes: Tensor, context: dict[Any, Any]) -> Tensor:
+        kwargs = context | {self.codes_key: codes}
+        args = [kwargs.pop(position) for position in range(len(kwargs)) if position in kwargs]
+        return self.decoder(*args, **kwargs)
 
 
 def _log(module: LightningModule, regularizer: nn.Module, name: str, **options: Any) -> bool:

@@ -76,8 +76,9 @@ class ConditionalDecoder(nn.Module):
         super().__init__()
         self.layers = layers
 
-    def forward(self, partial, z, *, gain):
-        return self.layers(gain * z + partial.mean(1)[:, :1])
+    def forward(self, partial, z, *, gain, **options):
+        assert options["mask"] is None
+        return self.layers(gain * z + partial.mean(1)[:, :1] + options["shift"])
 
 
 class Completion(Autoencoder):
@@ -86,12 +87,14 @@ class Completion(Autoencoder):
         self.decoder = ConditionalDecoder(self.decoder)
 
     def training_step(self, clouds):
-        codes, partial = self.encoder(clouds), clouds[:, :3]
-        loss = pcm.distances.chamfer(self.decoder(partial, codes, gain=2.0), clouds).mean()
+        def decode(z, c):
+            return self.decoder(c[0], z, gain=2.0, mask=None, shift=c[1])
+
+        codes, context = self.encoder(clouds), (clouds[:, :3], clouds[:, 3, :1])
+        loss = pcm.distances.chamfer(decode(codes, context), clouds).mean()
         if self.by_hand:
             regularizer = pcm.nn.IsometricRegularizer(SIGMA, mixup=None)
-            term = regularizer(lambda z, c: self.decoder(c, z, gain=2.0), codes, context=partial)
-            loss = loss + WEIGHT * term
+            loss = loss + WEIGHT * regularizer(decode, codes, context=context)
         return loss
 
 
@@ -100,13 +103,17 @@ def test_the_named_arguments_of_a_decoder_are_its_context():
         return pcm.learning.IsometricCallback(SIGMA, WEIGHT, mixup=None, **options)
 
     module, by_hand = Completion(), Completion(by_hand=True)
-    fit(module, callback(context=["partial", "gain"]))
+    fit(module, callback(context=["partial", "shift"]))
     fit(by_hand)
     torch.testing.assert_close(module.state_dict(), by_hand.state_dict(), rtol=0, atol=1e-4)
-    logged = fit(Completion(6), callback(context=["partial", "gain"])).callback_metrics
+    logged = fit(Completion(6), callback(context=["partial", "shift", "gain"])).callback_metrics
     assert 1 < logged["isometry/condition_number"] < np.inf
-    with pytest.raises(ValueError, match=r"context= must name.*'partial', 'z', 'gain'"):
-        fit(Completion(), callback())
+    with pytest.raises(ValueError, match=r"context= must name.*'partial', 'z', 'shift'"):
+        fit(Completion(), callback(context="partial"))
+    with pytest.raises(ValueError, match=r"given \['input'\], and context is \['labels'\]"):
+        fit(Autoencoder(), callback(context="labels"))
+    with pytest.raises(ValueError, match=r"context must be the names.*got Tensor"):
+        callback(context=torch.arange(6))
 
 
 def test_a_compiled_module_trains_alike():
