@@ -21,15 +21,16 @@ from pointcloud_manifold.decoders.evaluation import (
     call_copy,
 )
 from pointcloud_manifold.decoders.forward_mode import QuickForwardMode
-from pointcloud_manifold.decoders.precision import FullPrecision, products_are_rounded
+from pointcloud_manifold.decoders.precision import FullPrecision, rounded_functions
 from pointcloud_manifold.ops.runtime import dispatch
 
 #: From this many directions at each code, `push_many` is faster than decoding once for each.
 MANY_DIRECTIONS = 8
 #: Serializes the use of forward mode, of which torch has one level for the whole process.
 _FORWARD_MODE_LOCK = threading.RLock()
-#: The message of the error by which torch tells us that a decoder uses activation checkpoints.
-_HOOKED = "the decoder hooks its saved tensors"
+#: Activation checkpoints install hooks on saved tensors. We detect them by forbidding such hooks,
+#: which makes torch raise an error with this message.
+_CHECKPOINT_MESSAGE = "the decoder hooks its saved tensors"
 
 
 @dataclass(eq=False)
@@ -39,8 +40,8 @@ class Decoder:
     It runs in evaluation mode and without autocast, and is never changed. Codes may have any dtype
     and device; clouds come back as the decoder makes them. No call waits for a device.
 
-    The fields from `tensors` on describe the decoder. Their defaults are safe, and
-    `probing.probed_decoder` measures them for a decoder that will be called many times.
+    The fields from `tensors` on say which precautions the decoder needs. The defaults are right but
+    slow, so `probing.probed_decoder` sets them for a decoder that will be called many times.
     """
 
     function: Callable[..., Tensor]
@@ -57,8 +58,8 @@ class Decoder:
     context_rows: Any = None
     #: Decides the decoder's random draws.
     key: Tensor | int = 0
-    #: The shape of each draw for one code, measured at the first draw. If the list is empty, rows
-    #: get different values.
+    #: The shape of each random draw for one code, measured at the first draw. An empty list means
+    #: that the draws cannot be repeated across the batch, so each row gets values of its own.
     row_shapes: list[draws.Shape] | None = None
 
     #: For a plain function, its parameters, or a tensor of the dtype and device that it takes.
@@ -72,7 +73,7 @@ class Decoder:
     #: Whether it has no second backward pass, so that it must be differentiated in forward mode.
     forward_mode: bool = False
     #: Whether ``torch.vmap`` can take its second backward pass.
-    shares_passes: bool = False
+    supports_vmap: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -88,7 +89,7 @@ class Decoder:
 
     @property
     def eps(self) -> float:
-        """The rounding error of the coarsest numbers that the decoder is known to compute with."""
+        """The machine epsilon of the least precise dtype among the decoder's weights."""
         dtypes = {torch.float64, *(x.dtype for x in self._weights())}
         return max(torch.finfo(dtype).eps for dtype in dtypes)
 
@@ -106,16 +107,19 @@ class Decoder:
         return codes.to(next(self._weights(), codes), copy=True)
 
     def __call__(self, codes: Tensor, higher_derivatives: bool = False) -> Tensor:
-        """Return the clouds; they may hold NaN where the codes are outside the domain."""
+        """Return the clouds; they may hold NaN where the codes are outside the domain.
+
+        With `higher_derivatives`, fused layers give way to ones that can be differentiated again.
+        """
         if len(codes) == 1 and not self.trainable:  # A decoder may squeeze a batch of one.
             return self(codes.expand(2, -1), higher_derivatives)[:1]
         if torch.compiler.is_compiling() or self.uses_checkpoints:
             return self._decode(codes, higher_derivatives)
         try:
-            with torch.autograd.graph.disable_saved_tensors_hooks(_HOOKED):
+            with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINT_MESSAGE):
                 return self._decode(codes, higher_derivatives)
         except RuntimeError as error:
-            if _HOOKED not in str(error):
+            if _CHECKPOINT_MESSAGE not in str(error):
                 raise
         self.uses_checkpoints = True
         return self._decode(codes, higher_derivatives)
@@ -135,14 +139,14 @@ class Decoder:
         rows, fixed = self.convert(codes), not self.trainable
         # A torch function mode slows every operation and turns off our networks' fused kernels, so
         # each is entered only if it is needed.
-        exact = fixed and (self.has_convolutions or products_are_rounded())
+        rounded = fixed and rounded_functions(rows, self.has_convolutions)
         evaluating = higher_derivatives or self.calls_other_modules or self.has_draws
         sampler = functools.partial(self._draw, codes)
         frozen = fixed and torch.is_grad_enabled()
         unused = contextlib.nullcontext()
         with (
             dispatch.no_autocast(),
-            FullPrecision() if exact else unused,
+            FullPrecision(rounded) if rounded else unused,
             FrozenParameters() if frozen and self.calls_other_modules else unused,
             EvaluationMode(self.statistics, sampler) if evaluating else unused,
             KeepActivations() if self.uses_checkpoints else unused,
@@ -158,6 +162,7 @@ class Decoder:
         return call_copy(self.function, (codes, context), frozen)
 
     def _draw(self, codes: Tensor, position: int, like: Tensor) -> Tensor:
+        """Return the values that replace the decoder's random draw at `position`."""
         if self.row_shapes is None:
             shapes = [self._shapes_of_draws(codes, n_codes) for n_codes in (2, 3)]
             self.row_shapes = draws.shapes_of_one_row(*shapes)
@@ -193,66 +198,62 @@ class Decoder:
     def push_forward(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """Return the clouds ``(B, n, D)`` and the images ``(B, m, n, D)`` of m latent vectors."""
         n_codes, m, _ = vectors.shape
-        wanted = (
+        keep_graph = (
             torch.is_grad_enabled() if self.trainable else dispatch.needs_gradient(codes, vectors)
         )
         vectors = vectors.to(codes)
-        if self.shares_passes and m >= MANY_DIRECTIONS and not wanted:
+        if self.supports_vmap and m >= MANY_DIRECTIONS and not keep_graph:
             return self.push_many(codes.detach(), vectors.detach())
         rows = codes if m == 1 else codes.repeat_interleave(m, 0)
         if torch.compiler.is_compiling():
-            clouds, images = jacobian.by_transforms(self._smooth, rows, vectors.flatten(0, 1))
+            clouds, images = jacobian.by_transforms(self._unfused, rows, vectors.flatten(0, 1))
         elif self.trainable:
-            clouds, images = self._push_in_training(rows, vectors.flatten(0, 1), wanted)
+            clouds, images = self._push_in_training(rows, vectors.flatten(0, 1), keep_graph)
         else:
-            clouds, images = self._push_fixed(rows, vectors.flatten(0, 1), wanted)
-        if not wanted:
+            clouds, images = self._push_fixed(rows, vectors.flatten(0, 1), keep_graph)
+        if not keep_graph:
             clouds, images = clouds.detach(), images.detach()
         return clouds if m == 1 else clouds[::m], images.unflatten(0, (n_codes, m))
 
     def push_many(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """Do as `push_forward` does, without a graph, decoding each code only once."""
+        """Return what `push_forward` does, but without a graph, and decode each code only once."""
         if len(codes) > 1:
             with _differentiating():
-                return jacobian.by_shared_passes(self._smooth, codes, vectors)
+                return jacobian.by_batched_backward_passes(self._unfused, codes, vectors)
         # `__call__` would decode a single code twice anyway, so each copy gets half the directions.
         m = vectors.shape[1]
         halves = nn.functional.pad(vectors, (0, 0, 0, m % 2)).reshape(2, -1, self.dim)
         clouds, images = self.push_many(codes.repeat(2, 1), halves)
         return clouds[:1], images.flatten(0, 1)[None, :m]
 
-    def _smooth(self, codes: Tensor) -> Tensor:
+    def _unfused(self, codes: Tensor) -> Tensor:
         return self(codes, higher_derivatives=True)
 
-    def _push_fixed(self, codes: Tensor, vectors: Tensor, wanted: bool) -> tuple[Tensor, Tensor]:
+    def _push_fixed(
+        self, codes: Tensor, vectors: Tensor, keep_graph: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Use two backward passes, or forward mode for a decoder that has no second one."""
         with _differentiating():
             if not self.forward_mode:
-                return jacobian.by_two_backward_passes(self._smooth, codes, vectors, wanted)
+                return jacobian.by_two_backward_passes(self._unfused, codes, vectors, keep_graph)
             with _FORWARD_MODE_LOCK:
-                clouds, images = jacobian.by_forward_mode(self._smooth, codes, vectors)
-            if not wanted or codes.requires_grad:
+                clouds, images = jacobian.by_forward_mode(self._unfused, codes, vectors)
+            if not keep_graph or codes.requires_grad:
                 return clouds, images
             # Only the vectors need a gradient, J' u, which one plain backward pass gives.
             moved = self(codes + (vectors - vectors.detach()))
             return clouds.detach(), images.detach() + (moved - moved.detach())
 
     def _push_in_training(
-        self, codes: Tensor, vectors: Tensor, wanted: bool
+        self, codes: Tensor, vectors: Tensor, keep_graph: bool
     ) -> tuple[Tensor, Tensor]:
         """Use forward mode if the decoder's layers allow it, and else two backward passes."""
         # A function may call compiled code, which has no second derivative.
         with _FORWARD_MODE_LOCK, torch.compiler.set_stance("force_eager"):
             with contextlib.suppress(NotImplementedError), QuickForwardMode():
-                return jacobian.by_forward_mode(self._smooth, codes, vectors)
-            try:
-                with _differentiating():
-                    return jacobian.by_two_backward_passes(self._smooth, codes, vectors, wanted)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                raise ValueError(
-                    f"decoder must be twice differentiable, and must not ignore its codes: {error}"
-                ) from error
+                return jacobian.by_forward_mode(self._unfused, codes, vectors)
+            with _differentiating():
+                return jacobian.by_two_backward_passes(self._unfused, codes, vectors, keep_graph)
 
 
 @contextlib.contextmanager

@@ -41,8 +41,7 @@ def held_values(key: Tensor | int, row_shapes: list[Shape], position: int, like:
     return centred_uniform(bits, torch.float32).view(shape).repeat(repeats)
 
 
-def _uniform_(draw: Draw, tensor: Tensor, low: float = 0, to: float = 1, **named: float) -> Tensor:
-    low = named.get("from", low)
+def _uniform_(draw: Draw, tensor: Tensor, low: float = 0, to: float = 1) -> Tensor:
     return tensor.copy_(low + (to - low) * (draw(tensor) + 1) / 2)
 
 
@@ -75,6 +74,7 @@ def _randint(
 ) -> Tensor:
     if size is None:
         args, size = args[:-1], args[-1]
+    # The bounds may come by position or by name, and `low` may be left out.
     low, high = (0, *args, *(options.pop(x) for x in ("low", "high") if x in options))[-2:]
     values = _uniform_(draw, torch.empty(size, dtype=torch.float32, **options), low, high)
     return values.floor().clamp_max(high - 1).to(dtype)

@@ -26,7 +26,8 @@ type Statistics = Callable[[int, Tensor, Tensor, Tensor, bool], tuple[Tensor, Te
 #: Gives the values of a random draw. It gets the draw's position in the decoder, and its tensor.
 type Sampler = Callable[[int, Tensor], Tensor]
 
-#: Older versions of ``torch.compile`` cannot trace the copy, so they rely on `EvaluationMode`.
+#: The GPU tests also run on images with an older torch. Its compiler cannot trace the copy, so
+#: `EvaluationMode` does all the work there.
 _COPY_IS_TRACEABLE = torch.__version__ >= "2.16"
 
 
@@ -70,7 +71,7 @@ def _evaluation_copy(value: Any, copies: dict[nn.Module, nn.Module], frozen: boo
 
 
 class EvaluationMode(TorchFunctionMode):
-    """Make torch's layers act as in evaluation mode, with derivatives of every order.
+    """Make torch's layers act as in evaluation mode, with correct derivatives of every order.
 
     Dropout is off, and batch normalization updates nothing. It uses its running statistics, or
     those that `statistics` chooses. Normalization and attention avoid torch's fused kernels.
@@ -175,7 +176,10 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 
 
 class KeepActivations(TorchFunctionMode):
-    """Turn activation checkpoints off, since they would recompute layers outside of our modes."""
+    """Turn activation checkpoints off, by saving each operation's tensors as usual.
+
+    A checkpoint would run its layers again during the backward pass, outside `EvaluationMode`.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -18,19 +18,20 @@ def by_two_backward_passes(
     function: Function, codes: Tensor, directions: Tensor, create_graph: bool = True
 ) -> tuple[Tensor, Tensor]:
     """Differentiate the backward pass ``u -> J' u``, which is linear in u, to get ``J v``."""
-    values, pulled, cotangent = _pull_back(function, codes)
-    return values, torch.autograd.grad(pulled, cotangent, directions, create_graph=create_graph)[0]
+    values, vjp, cotangent = _pull_back(function, codes)
+    return values, _grad(vjp, cotangent, directions, create_graph)
 
 
-def by_shared_passes(
+def by_batched_backward_passes(
     function: Function, codes: Tensor, directions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Do the same for `directions` ``(B, m, dim)``, without a graph.
+    """Return the values, and ``J v`` for `directions` ``(B, m, dim)``, without a graph.
 
-    The forward pass and the first backward pass are shared by all m directions.
+    All m directions share the forward pass and the first backward pass, and ``torch.vmap`` batches
+    their second one.
     """
-    values, pulled, cotangent = _pull_back(function, codes)
-    push = torch.vmap(lambda rows: torch.autograd.grad(pulled, cotangent, rows)[0], 1, 1)
+    values, vjp, cotangent = _pull_back(function, codes)
+    push = torch.vmap(lambda rows: torch.autograd.grad(vjp, cotangent, rows)[0], 1, 1)
     return values.detach(), push(directions)
 
 
@@ -45,9 +46,9 @@ def by_transforms(function: Function, codes: Tensor, directions: Tensor) -> tupl
 class _RefuseUntraceable(TorchFunctionMode):
     """Stop the compiler at the parts of a decoder that it would silently differentiate wrongly.
 
-    It takes the second derivative of an ``autograd.Function`` to be zero. We recognize such a
-    function by its operations running with gradients off. Inside a checkpoint, the compiler
-    ignores our other modes.
+    The compiler takes the second derivative of an ``autograd.Function`` to be zero. Such a function
+    is recognized by its operations, which run with gradients off. Inside an activation checkpoint
+    the compiler ignores our other torch function modes, so dropout would be on.
     """
 
     def __torch_function__(
@@ -62,7 +63,7 @@ class _RefuseUntraceable(TorchFunctionMode):
 
 
 def by_forward_mode(function: Function, codes: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-    """Carry the directions along with the codes, in one pass.
+    """Compute ``J v`` in one pass, with dual numbers.
 
     Torch has one level of forward mode for the whole process, so callers must hold a lock.
     """
@@ -82,10 +83,22 @@ def _pull_back(function: Function, codes: Tensor) -> tuple[Tensor, Tensor, Tenso
     values = function(codes)
     cotangent = torch.zeros_like(values, requires_grad=True)
     hooks = _watch_custom_functions(values, codes)
-    (pulled,) = torch.autograd.grad(values, codes, cotangent, create_graph=True)
+    vjp = _grad(values, codes, cotangent, create_graph=True)
     for hook in hooks:
         hook.remove()
-    return values, pulled, cotangent
+    return values, vjp, cotangent
+
+
+def _grad(output: Tensor, input: Tensor, cotangent: Tensor, create_graph: bool) -> Tensor:
+    """Take a backward pass, and say what the decoder lacks if autograd cannot."""
+    try:
+        return torch.autograd.grad(output, input, cotangent, create_graph=create_graph)[0]
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(
+            f"decoder must be twice differentiable, and must not ignore its codes: {error}"
+        ) from error
 
 
 def _watch_custom_functions(values: Tensor, codes: Tensor) -> list[Any]:
@@ -108,6 +121,7 @@ def _watch_custom_functions(values: Tensor, codes: Tensor) -> list[Any]:
 
 
 def _check_graph(name: str, results: tuple[Tensor | None, ...], _: object) -> None:
+    """Raise if none of the `results` of a custom backward pass can be differentiated."""
     given = [x for x in results if x is not None]
     # The results of once_differentiable do have a graph, but its only node raises an error.
     if given and not any(x.requires_grad and type(x.grad_fn).__name__ != "Error" for x in given):

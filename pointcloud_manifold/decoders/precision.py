@@ -28,36 +28,39 @@ _PRODUCTS = frozenset({
 # fmt: on
 
 
-def products_are_rounded() -> bool:
-    """Whether the user lets torch take float32 matrix products in TF32 or bfloat16."""
+def rounded_functions(codes: Tensor, has_convolutions: bool) -> frozenset[str]:
+    """Return the names of the functions that torch would now compute in TF32 or bfloat16."""
     backends: Any = torch.backends
     settings = {backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision}
-    return not settings <= {"ieee", "none"}
+    names: frozenset[str] = frozenset() if settings <= {"ieee", "none"} else _PRODUCTS
+    return names | CONVOLUTIONS if has_convolutions and _convolutions_are_rounded(codes) else names
 
 
-def _convolutions_are_rounded(input: Tensor) -> bool:
+def _convolutions_are_rounded(codes: Tensor) -> bool:
     backends: Any = torch.backends
-    if not input.is_cpu:
+    if not codes.is_cpu:
         return backends.cudnn.conv.fp32_precision == "tf32"
     # On the CPU, try one: that needs no synchronization, and is right for any backend.
-    values = input.new_full((2, 1, 16), 1 + 2**-20)
-    return not functional.conv1d(values, input.new_ones((1, 1, 1))).equal(values)
+    values = codes.new_full((2, 1, 16), 1 + 2**-20, dtype=torch.float32)
+    return not functional.conv1d(values, values.new_ones((1, 1, 1))).equal(values)
 
 
 class FullPrecision(TorchFunctionMode):
-    """Compute in float64 the float32 products and convolutions that torch would round."""
+    """Compute the functions whose names are in `rounded` in float64, if they get float32."""
+
+    def __init__(self, rounded: frozenset[str]) -> None:
+        super().__init__()
+        self._rounded = rounded
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in CONVOLUTIONS and args and _convolutions_are_rounded(args[0]):
-            if name != "conv1d" or kwargs or not _is_pointwise(*args):
-                return _in_float64(func, args, kwargs)
+        if name == "conv1d" and name in self._rounded and not kwargs and _is_pointwise(*args):
             # Most decoders use only pointwise convolutions. Written as matrix products they are not
             # rounded by default, and so avoid float64, which is slow on many GPUs.
             func, name = _pointwise_convolution, "linear"
-        if name in _PRODUCTS and products_are_rounded():
+        if name in self._rounded:
             return _in_float64(func, args, kwargs)
         return func(*args, **(kwargs or {}))
 

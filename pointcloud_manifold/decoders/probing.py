@@ -1,4 +1,4 @@
-"""Try a decoder on a few codes, to learn how to call it and to refuse one that has no geometry."""
+"""Try a decoder on a few codes, to learn how to call it, and refuse one that defines no metric."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from pointcloud_manifold.ops.runtime import dispatch
 _N_CODES = 12
 _ONE_CONDITION = (
     "A conditional decoder needs one condition for any number of codes, as in "
-    "lambda z: decoder(z, c.expand(len(z), -1)); only the regularizer takes context="
+    "lambda z: decoder(z, c[:1].repeat_interleave(len(z), 0)); only the regularizer takes context="
 )
 
 
@@ -41,13 +41,14 @@ def probed_decoder(
         _check_is_a_function(decoder, codes.clone().requires_grad_())
         _choose_derivative(decoder, codes[:2])
         if dim >= MANY_DIRECTIONS and not decoder.forward_mode:
-            # Where vmap has no rule for an operation, it warns and takes a slow loop.
+            # Where vmap has no rule for an operation, it warns and takes a slow loop. That counts
+            # as a failure here.
             with (
                 contextlib.suppress(RuntimeError, Warning),
                 warnings.catch_warnings(action="error"),
             ):
                 decoder.push_many(codes[:2], codes[:4].view(2, 2, dim))
-                decoder.shares_passes = True
+                decoder.supports_vmap = True
     return decoder
 
 
@@ -80,7 +81,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def _record_a_call(decoder: Decoder, codes: Tensor) -> None:
-    """Find the dtype and the device that the decoder takes, and what it is made of.
+    """Find the dtype and the device that the decoder takes, and which kinds of layers it has.
 
     A plain function's tensors can be found only by watching a call. The first attempt passes
     float64 codes on the CPU. If it fails, the next ones use the dtype and device of the parameters
@@ -128,7 +129,7 @@ def _choose_derivative(decoder: Decoder, codes: Tensor) -> None:
     for decoder.forward_mode in (False, True):
         try:
             decoder.push_forward(codes, codes[:, None])
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             failure = error
         else:
             return

@@ -110,6 +110,13 @@ def test_a_closure_over_the_rows_conditions_is_sent_to_context(form, n_codes, ro
         regularizer(lambda z: decoder(z, rows(conditions, len(z))), draw(n_codes, 5), 0)
 
 
+def test_a_closure_is_also_found_after_a_layer_that_needs_backward_passes():
+    decoder, conditions = Conditional().eval(), draw(16, 4)
+    regularizer = IsometricRegularizer(metric="euclidean")
+    with pytest.raises(ValueError, match="context="):
+        regularizer(lambda z: decoder(z.softmax(1), conditions), draw(16, 5), 0)
+
+
 def test_a_closure_is_also_found_in_clouds_far_from_the_origin():
     decoder, conditions = Conditional().eval(), draw(16, 4)
     regularizer = IsometricRegularizer(metric="euclidean")
