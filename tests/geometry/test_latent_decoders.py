@@ -182,13 +182,13 @@ def test_tf32_changes_no_result(wrap, products):
             *(nn.Tanh(), nn.ConvTranspose1d(10, 10, 2), nn.Conv1d(10, 10, 4)),
         ).float()
 
-    def measure():
+    def measure(decoder):
         latent = pcm.LatentSpace(wrap(decoder), 2, SPACE)
         return latent.decode(A), latent.metric.metric_matrix(A), latent.metric.dist(A, A + B / 20)
 
-    expected = measure()
+    expected = measure(copy.deepcopy(decoder).double())
     with RoundedProducts():
-        for found, wanted in zip(measure(), expected, strict=True):
+        for found, wanted in zip(measure(decoder), expected, strict=True):
             np.testing.assert_allclose(found, wanted, atol=2e-5 * abs(wanted).max())
     assert torch.backends.cuda.matmul.fp32_precision == products
 
