@@ -52,8 +52,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def _evaluation_copy(value: Any, copies: dict[nn.Module, nn.Module], frozen: bool) -> Any:
     """Return `value` with a copy in place of each module; `copies` holds those made so far."""
     if type(value) in (dict, OrderedDict):  # A module keeps its layers, tensors and hooks in these.
-        if not value:  # Most are empty, and this is called at every step of a solver.
-            return {}
         return {key: _evaluation_copy(x, copies, frozen) for key, x in value.items()}
     if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
         return value.__func__.__get__(_evaluation_copy(value.__self__, copies, frozen))
