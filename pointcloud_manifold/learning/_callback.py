@@ -203,7 +203,7 @@ class _Conditional(nn.Module):
         self.decoder, self.codes_key = decoder, codes_key
 
     def forward(self, codes: Tensor, context: dict[Any, Any]) -> Tensor:
-        kwargs = context | {self.codes_key: codes}
+        kwargs: dict[Any, Any] = context | {self.codes_key: codes}
         args = [kwargs.pop(position) for position in range(len(kwargs)) if position in kwargs]
         return self.decoder(*args, **kwargs)
 
