@@ -70,7 +70,7 @@ class Decoder:
     has_draws: bool = True
     has_convolutions: bool = True
     uses_checkpoints: bool = False
-    #: Whether it has no second backward pass, so that it must be differentiated in forward mode.
+    #: Always false. Only `fisher.pullback` still reads it.
     forward_mode: bool = False
     #: Whether ``torch.vmap`` can take its second backward pass.
     supports_vmap: bool = False
@@ -204,13 +204,15 @@ class Decoder:
         vectors = vectors.to(codes)
         if self.supports_vmap and m >= MANY_DIRECTIONS and not keep_graph:
             return self.push_many(codes.detach(), vectors.detach())
-        rows = codes if m == 1 else codes.repeat_interleave(m, 0)
+        rows, vectors = codes if m == 1 else codes.repeat_interleave(m, 0), vectors.flatten(0, 1)
         if torch.compiler.is_compiling():
-            clouds, images = jacobian.by_transforms(self._unfused, rows, vectors.flatten(0, 1))
+            clouds, images = jacobian.by_transforms(self._unfused, rows, vectors)
         elif self.trainable:
-            clouds, images = self._push_in_training(rows, vectors.flatten(0, 1), keep_graph)
+            clouds, images = self._push_in_training(rows, vectors, keep_graph)
         else:
-            clouds, images = self._push_fixed(rows, vectors.flatten(0, 1), keep_graph)
+            clouds, images = jacobian.by_two_backward_passes(
+                self._unfused, rows, vectors, keep_graph
+            )
         if not keep_graph:
             clouds, images = clouds.detach(), images.detach()
         return clouds if m == 1 else clouds[::m], images.unflatten(0, (n_codes, m))
@@ -218,8 +220,7 @@ class Decoder:
     def push_many(self, codes: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """Return what `push_forward` does, but without a graph, and decode each code only once."""
         if len(codes) > 1:
-            with _differentiating():
-                return jacobian.by_batched_backward_passes(self._unfused, codes, vectors)
+            return jacobian.by_batched_backward_passes(self._unfused, codes, vectors)
         # `__call__` would decode a single code twice anyway, so each copy gets half the directions.
         m = vectors.shape[1]
         halves = nn.functional.pad(vectors, (0, 0, 0, m % 2)).reshape(2, -1, self.dim)
@@ -229,21 +230,6 @@ class Decoder:
     def _unfused(self, codes: Tensor) -> Tensor:
         return self(codes, higher_derivatives=True)
 
-    def _push_fixed(
-        self, codes: Tensor, vectors: Tensor, keep_graph: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Use two backward passes, or forward mode for a decoder that has no second one."""
-        with _differentiating():
-            if not self.forward_mode:
-                return jacobian.by_two_backward_passes(self._unfused, codes, vectors, keep_graph)
-            with _FORWARD_MODE_LOCK:
-                clouds, images = jacobian.by_forward_mode(self._unfused, codes, vectors)
-            if not keep_graph or codes.requires_grad:
-                return clouds, images
-            # Only the vectors need a gradient, J' u, which one plain backward pass gives.
-            moved = self(codes + (vectors - vectors.detach()))
-            return clouds.detach(), images.detach() + (moved - moved.detach())
-
     def _push_in_training(
         self, codes: Tensor, vectors: Tensor, keep_graph: bool
     ) -> tuple[Tensor, Tensor]:
@@ -252,11 +238,4 @@ class Decoder:
         with _FORWARD_MODE_LOCK, torch.compiler.set_stance("force_eager"):
             with contextlib.suppress(NotImplementedError), QuickForwardMode():
                 return jacobian.by_forward_mode(self._unfused, codes, vectors)
-            with _differentiating():
-                return jacobian.by_two_backward_passes(self._unfused, codes, vectors, keep_graph)
-
-
-@contextlib.contextmanager
-def _differentiating() -> Iterator[None]:
-    with torch.enable_grad(), dispatch.no_autocast():
-        yield
+            return jacobian.by_two_backward_passes(self._unfused, codes, vectors, keep_graph)

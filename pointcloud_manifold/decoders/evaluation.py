@@ -125,6 +125,11 @@ def _no_dropout(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return input
 
 
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """Compute it from a clamp, since torch's own has no second derivative."""
+    return (input / 6 + 0.5).clamp(0, 1)
+
+
 def _add_unless_counting(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Add in place, but not to an integer scalar, such as batch normalization's batch counter."""
     is_counter = tensor.ndim == 0 and tensor.dtype == torch.int64
@@ -166,6 +171,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.dropout3d: _no_dropout,
     functional.alpha_dropout: _no_dropout,
     functional.feature_alpha_dropout: _no_dropout,
+    functional.hardsigmoid: _hardsigmoid,
     functional.scaled_dot_product_attention: _attention,
     functional.multi_head_attention_forward: _multi_head_attention,
     Tensor.add_: _add_unless_counting,

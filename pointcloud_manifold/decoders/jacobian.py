@@ -11,9 +11,13 @@ from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
+from pointcloud_manifold.ops.runtime import dispatch
+
 type Function = Callable[[Tensor], Tensor]
 
 
+@torch.enable_grad()
+@dispatch.no_autocast()
 def by_two_backward_passes(
     function: Function, codes: Tensor, directions: Tensor, create_graph: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -22,6 +26,8 @@ def by_two_backward_passes(
     return values, _grad(vjp, cotangent, directions, create_graph)
 
 
+@torch.enable_grad()
+@dispatch.no_autocast()
 def by_batched_backward_passes(
     function: Function, codes: Tensor, directions: Tensor
 ) -> tuple[Tensor, Tensor]:

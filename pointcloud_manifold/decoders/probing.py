@@ -39,8 +39,8 @@ def probed_decoder(
         codes = codes.view(_N_CODES, dim)
         _record_a_call(decoder, codes)
         _check_is_a_function(decoder, codes.clone().requires_grad_())
-        _choose_derivative(decoder, codes[:2])
-        if dim >= MANY_DIRECTIONS and not decoder.forward_mode:
+        decoder.push_forward(codes[:2], codes[:2, None])  # Raise early if this cannot be done.
+        if dim >= MANY_DIRECTIONS:
             # Where vmap has no rule for an operation, it warns and takes a slow loop. That counts
             # as a failure here.
             with (
@@ -122,17 +122,3 @@ def _check_is_a_function(decoder: Decoder, codes: Tensor) -> None:
             else "decoder must give the same cloud for the same code, but it depends on the rest "
             f"of the batch or on the code's row. {_ONE_CONDITION}"
         )
-
-
-def _choose_derivative(decoder: Decoder, codes: Tensor) -> None:
-    """Choose two backward passes for Jacobian-vector products, or forward mode if those fail."""
-    for decoder.forward_mode in (False, True):
-        try:
-            decoder.push_forward(codes, codes[:, None])
-        except (RuntimeError, ValueError) as error:
-            failure = error
-        else:
-            return
-    raise ValueError(
-        f"decoder must have a second backward pass or a forward-mode derivative: {failure}"
-    ) from failure

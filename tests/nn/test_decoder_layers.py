@@ -57,6 +57,7 @@ QUICK = {
 }
 OTHERS = {
     "softmax": lambda: nn.Softmax(-1),
+    "hardsigmoid": nn.Hardsigmoid,
     "glu": lambda: Apply(lambda x: nn.functional.glu(x.repeat(1, 1, 2))),
     "transformer": lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
     "in place": lambda: Apply(add_in_place),
@@ -111,9 +112,9 @@ RANDOM = {
 }
 
 
-@pytest.mark.parametrize("name", [*NORMS, *RANDOM])
+@pytest.mark.parametrize("name", [*NORMS, *RANDOM, "hardsigmoid"])
 def test_layers_within_a_function_act_as_in_evaluation_mode(name):
-    decoder, codes = decoder_around({**NORMS, **RANDOM}[name])
+    decoder, codes = decoder_around({**NORMS, **RANDOM, **OTHERS}[name])
     expected, before = decoder(codes).detach(), state(decoder.train())
     found = pcm.LatentSpace(lambda z: decoder(z), 3, SPACE).decode(codes.detach())
     torch.testing.assert_close(torch.as_tensor(found), expected, rtol=1e-12, atol=1e-12)
@@ -137,7 +138,7 @@ def test_a_skip_connection_does_not_hide_a_layer_with_one_derivative():
     decoder, codes = decoder_around(lambda: Apply(lambda x: x + OutsideTorch.apply(x)))
     with pytest.raises(ValueError, match=r"twice differentiable.*: \w+Backward has no"):
         pcm.nn.IsometricRegularizer(metric="euclidean")(decoder, codes)
-    with pytest.raises(ValueError, match="must have a second backward pass"):
+    with pytest.raises(ValueError, match="must be twice differentiable"):
         pcm.LatentSpace(decoder, 3, SPACE)
 
 

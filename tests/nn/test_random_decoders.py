@@ -48,14 +48,14 @@ NOT_HELD = {
 
 
 class AtlasNet(nn.Module):
-    def __init__(self, draw="rand", activation=nn.Tanh):
+    def __init__(self, draw="rand"):
         super().__init__()
         self.draw, self.grids = draw, None
         with torch.random.fork_rng():
             torch.manual_seed(0)
             self.patches = nn.ModuleList(
                 nn.Sequential(
-                    nn.Conv1d(4, 8, 1), nn.BatchNorm1d(8), activation(), nn.Conv1d(8, 3, 1)
+                    nn.Conv1d(4, 8, 1), nn.BatchNorm1d(8), nn.Tanh(), nn.Conv1d(8, 3, 1)
                 ).float()
                 for _ in range(2)
             )
@@ -97,9 +97,8 @@ def test_the_metric_and_the_regularizer_are_those_of_one_draw(draw):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.Hardsigmoid], ids=["backward", "forward mode"])
-def test_geodesics_are_those_of_one_draw_in_every_thread(activation):
-    decoder = AtlasNet("uniform_", activation)
+def test_geodesics_are_those_of_one_draw_in_every_thread():
+    decoder = AtlasNet("uniform_")
     latent = pcm.LatentSpace(lambda z: decoder(z), 2, SPACE)
     frozen = frozen_at_the_draw_of(lambda: latent.decode(A), decoder)
     calls = [lambda x: x.metric.dist(A, B), lambda x: x.metric.metric_matrix(A)] * 2
