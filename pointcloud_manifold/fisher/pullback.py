@@ -31,7 +31,9 @@ _KINK_STEPS = 64
 _MIN_TURN = 0.01
 #: The default tolerance among many kinks, whose local minima differ by about as much.
 #: The second figure holds beyond the third number of dimensions.
-_KINKED_RTOL, _WIDE_RTOL, _WIDE = 2e-2, 3e-2, 128
+_KINKED_RTOL, _WIDE_KINKED_RTOL, _WIDE_KINKED = 2e-2, 3e-2, 128
+#: That of other paths beyond this many dimensions, where the last gains take half of the time.
+_WIDE_RTOL, _WIDE = 5e-3, 64
 
 
 @dataclass(frozen=True)
@@ -153,9 +155,10 @@ class Pullback:
                 for order in (1, 2, 4)
             )
             masks.append((fourth > second) & (second > _MIN_TURN * first))
-        kinked = torch.cat(masks).to(pairs.device)
-        rtol = _WIDE_RTOL if pairs.shape[2] > _WIDE else _KINKED_RTOL
-        return [(~kinked, self), (kinked, dataclasses.replace(self, kinked=True, rtol=rtol))]
+        kinked, dim = torch.cat(masks).to(pairs.device), pairs.shape[2]
+        smooth = dataclasses.replace(self, rtol=_WIDE_RTOL) if dim > _WIDE else self
+        rtol = _WIDE_KINKED_RTOL if dim > _WIDE_KINKED else _KINKED_RTOL
+        return [(~kinked, smooth), (kinked, dataclasses.replace(self, kinked=True, rtol=rtol))]
 
     def suited_to_shots(self, starts: Tensor, vectors: Tensor) -> list[tuple[Tensor, "Pullback"]]:
         """Do the same for the geodesics that leave `starts` with the velocities `vectors`."""

@@ -323,3 +323,22 @@ def test_a_wall_across_all_paths_is_reported_early():
     with pytest.raises(pcm.ConvergenceError, match="NaN or infinite on every path") as caught:
         metric.dist([-1.0, 0.0], [1.0, 0.3])
     assert caught.value.result.n_segments == 64
+
+
+@pytest.mark.parametrize(("rtol", "error"), [(None, 5e-3), (1e-4, 1e-4)])
+def test_a_wide_smooth_decoder_meets_its_tolerance(rtol, error):
+    decoder = Zigzag(96, torch.nn.functional.silu)
+    result = decoder.metric(solver=SecantSolver(rtol)).solve_geodesic(*pairs(decoder, 2))
+    np.testing.assert_allclose(result.length, decoder.length(result.nodes, 1), rtol=error)
+    np.testing.assert_allclose(result.length, decoder.length(result.nodes, 1024), rtol=error / 2)
+
+
+def test_a_quick_smooth_turn_is_not_taken_for_a_kink():
+    def decoder(z):  # Flat space, in coordinates that bend only near the start.
+        return torch.cat([z[:, :1], z[:, 1:] + 0.1 * torch.exp(-12 * z[:, :1])], 1)[..., None]
+
+    latent = pcm.LatentSpace(decoder, 4, pcm.PointCloudStatisticalManifold(4, 1, 1.0))
+    ends = torch.tensor([[0.0, 0, 0, 0], [1, 0, 0, 0]], dtype=torch.float64)
+    result = latent.equip_with_metric(pull_back="euclidean").metric.solve_geodesic(*ends.numpy())
+    assert float(result.length) == pytest.approx(float(decoder(ends).diff(dim=0).norm()), rel=2e-3)
+    assert result.n_segments <= 32

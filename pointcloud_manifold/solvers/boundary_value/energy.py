@@ -239,7 +239,9 @@ class KinkedEnergy(PathEnergy):
     def __init__(
         self, metric: Metric, paths: Tensor, inverses: Tensor | None = None, spaced: bool = False
     ) -> None:
-        super().__init__(metric, paths, paths.new_ones((len(paths), 1, 1, 1)), spaced)
+        # What is left to gain on a refined path lies in its wiggles, which kinks make stiffer.
+        compliance = paths.new_full((len(paths), 1, 1, 1), 0.5 if spaced else 1.0)
+        super().__init__(metric, paths, compliance, spaced)
         if inverses is None:
             damping = min(_MAX_KINKED_DAMPING, _KINKED_DAMPING * paths.shape[2])
             inverses = _damped_inverse(_matrices(metric, paths).mean(1, keepdim=True), damping)

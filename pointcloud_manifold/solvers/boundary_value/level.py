@@ -17,13 +17,18 @@ from pointcloud_manifold.solvers.protocol import Metric, is_deep, is_kinked
 _FIRST_STALL = 1e-2
 #: A path crosses sharp kinks if its segments' errors are this unevenly spread (2-norm over 1-norm).
 _SHARP = 0.6
+#: Halving the steps divides the error by four on a smooth path and by two at a kink. This figure
+#: tells the two apart.
+_SMOOTH_FALL = 2.8
 #: A grid with less than this error follows its path so well that a spline can refine it.
 _RESOLVED = 5e-3
 #: Among many kinks, a search ends when this many iterations in a row gained little.
 _KINKED_WINDOW = 3
-#: On the first grid, that is `rtol` of the energy. On later ones it is `rtol` times this figure
-#: over the number of segments, but at least `rtol` times the second.
-_GAIN, _LEAST_GAIN = 3.0, 0.1
+#: On the first grid, that is `rtol` of the energy, and on later ones at most this share of `rtol`.
+_GAIN = 0.25
+#: The more dimensions, the longer the tail of small gains, which are cheapest on a coarse grid. So
+#: a grid with fewer segments than this times the root of the dimension takes a smaller share.
+_PATIENT_SEGMENTS, _PATIENT_DIMENSIONS = 2, 128
 
 
 class Level(NamedTuple):
@@ -56,11 +61,14 @@ def relax(
     # energy exceeds the length if the speed is still uneven.
     errors = parts.unflatten(1, (-1, SUBDIVISIONS)).sum(2) - uncut
     total, spread = errors.abs().sum(1), errors.norm(dim=1)
-    uneven = minimum.values.sqrt() - uncut.sum(1)
-    error = torch.stack([_share(metric, paths) * total, spread / 1.2, uneven]).amax(0) / length
+    excess = minimum.values.sqrt() - uncut.sum(1)
+    error = torch.stack([_share(metric, paths) * total, spread / 1.2, excess]).amax(0) / length
     error = torch.where(length == 0, 0.0, error.nan_to_num(math.inf, math.inf))
     if coarser is not None:  # On the first grid, the errors are always unevenly spread.
-        sharp = sharp | ((spread > _SHARP * total) & (spread > rtol * length / 20))
+        uneven = (spread > _SHARP * total) & (spread > rtol * length / 20)
+        if is_deep(metric, paths.shape[2]):  # There a smooth path often turns quickly at one end.
+            uneven &= error > coarser.error / _SMOOTH_FALL
+        sharp = sharp | uneven
 
     # A grid that misjudges lengths may have made a path longer. Then the old one is kept.
     suspect = (error > rtol) & (length > (0 if coarser is None else coarser.parts.sum(1)))
@@ -123,10 +131,11 @@ def _descend_over_kinks(
     if coarser is not None and is_deep(metric, paths.shape[2]):
         grids.insert(0, 3 * n_segments // 4)
     spent = torch.zeros_like(budget)
+    patient = _PATIENT_SEGMENTS * math.sqrt(min(paths.shape[2], _PATIENT_DIMENSIONS))
     for grid in grids:
         # One fixed quadrature is quicker, and errs far less than the time grid.
         problem = KinkedEnergy(metric.fixed(), resample(paths, grid), inverses, coarser is not None)
-        stall = rtol * (1 if coarser is None else max(_LEAST_GAIN, _GAIN / grid))
+        stall = rtol * (1 if coarser is None else _GAIN * min(1, grid / patient))
         found = problem.minimize(Limits(stall / 20, stall, 2, budget - spent, _KINKED_WINDOW))
         paths, inverses, spent = found.points, problem.inverses, spent + found.evaluations
     return dataclasses.replace(found, evaluations=spent), problem.inverses

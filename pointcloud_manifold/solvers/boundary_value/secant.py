@@ -63,8 +63,8 @@ class SecantSolver(GeodesicSolver):
     ----------
     rtol : float, optional
         The relative error of the length, on top of that of the metric. By default 0.01 between
-        clouds, and 0.002 in a latent space. A path that crosses kinks all along, as on a trained
-        ReLU decoder, has 0.02 by default, or 0.03 beyond 128 dimensions.
+        clouds, and 0.002 in a latent space, or 0.005 beyond 64 dimensions. A path that crosses
+        kinks all along, as on a trained ReLU decoder, has 0.02, or 0.03 beyond 128 dimensions.
     max_iterations : int
         The most evaluations of the energy for one pair, over all refinements.
     max_segments : int
