@@ -52,6 +52,8 @@ class Pullback:
     scale: float = 1.0
     tangents: bool = False
     kinked: bool = False
+    #: How many segments of a path share one evaluation of the clouds' metric. See `spanning`.
+    span: int = 1
     rtol: float = 2e-3
 
     @property
@@ -62,6 +64,14 @@ class Pullback:
     def fixed(self, rtol: float = 1.0, strict: bool = False) -> "Pullback":
         """Return the metric on one quadrature for all directions, at least as tight as `rtol`."""
         return dataclasses.replace(self, form=self.form.fixed(rtol, strict))
+
+    def spanning(self, span: int) -> "Pullback":
+        """Return a cheaper variant, whose `segments` are good enough to guide a search.
+
+        It measures a secant across each `span` segments, and scales their Euclidean lengths by the
+        ratio of that secant's true length to its Euclidean one.
+        """
+        return dataclasses.replace(self.fixed(), span=span)
 
     def gram(self, points: Tensor, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the latent `vectors` ``(B, m, dim)``."""
@@ -100,8 +110,17 @@ class Pullback:
     def segments(self, paths: Tensor, guarded: bool = False) -> Tensor:
         """Return the squared lengths ``(B, T)`` of the segments of `paths` ``(B, T + 1, dim)``."""
         if not self.tangents:
-            clouds = self.decoder(paths.flatten(0, 1))
-            return self.image_segments(clouds.reshape(*paths.shape[:2], -1)).to(paths)
+            clouds = self.decoder(paths.flatten(0, 1)).reshape(*paths.shape[:2], -1)
+            span = math.gcd(self.span, paths.shape[1] - 1)
+            squares = self.image_segments(clouds[:, ::span])
+            if span > 1:
+                steps, secants = (
+                    x.diff(dim=1).square().sum(2) for x in (clouds, clouds[:, ::span])
+                )
+                squares = steps * (squares / secants.where(secants > 0, 1)).repeat_interleave(
+                    span, 1
+                )
+            return squares.to(paths)
         middles, steps = (paths[:, 1:] + paths[:, :-1]) / 2, paths.diff(dim=1)
         if self.decoder.forward_mode:  # It has no second derivative; such paths hardly bend.
             middles = middles.detach()

@@ -96,6 +96,9 @@ class PullbackMetric(Metric, Protocol):
     def split_by_kinks(self, pairs: Tensor) -> Sequence[tuple[Tensor, Metric]]:
         """Return masks of the `pairs` ``(B, 2, dim)`` that are `kinked` or not, with variants."""
 
+    def spanning(self, span: int) -> Metric:
+        """Return a rough variant, which measures only one secant across each `span` segments."""
+
     def grid_matrices(self, grid: Tensor) -> Tensor:
         """Return rough matrices at the nodes of a regular `grid`, in units of its steps."""
 

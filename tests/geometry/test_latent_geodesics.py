@@ -342,3 +342,21 @@ def test_a_quick_smooth_turn_is_not_taken_for_a_kink():
     result = latent.equip_with_metric(pull_back="euclidean").metric.solve_geodesic(*ends.numpy())
     assert float(result.length) == pytest.approx(float(decoder(ends).diff(dim=0).norm()), rel=2e-3)
     assert result.n_segments <= 32
+
+
+def test_among_kinks_and_overlapping_kernels_a_tighter_tolerance_gives_a_shorter_path():
+    network, cloud = Zigzag(16), torch.tensor(np.random.default_rng(2).normal(size=(8, 2)))
+    space = pcm.PointCloudStatisticalManifold(8, 2, bandwidth=0.7)
+    latent = pcm.LatentSpace(lambda z: cloud + network(z).view(-1, 8, 2) / 3, 16, space)
+    (a, b), lengths = pairs(network, 2), []
+    for rtol in (None, 2e-3):
+        metric = latent.equip_with_metric(solver=SecantSolver(rtol)).metric
+        result = metric.solve_geodesic(a, b)
+        codes = torch.nn.functional.interpolate(
+            torch.as_tensor(result.nodes).mT, 1025, None, "linear", True
+        ).mT.numpy()
+        steps = metric.norm(np.diff(codes, axis=1), (codes[:, 1:] + codes[:, :-1]) / 2)
+        np.testing.assert_allclose(result.length, steps.sum(1), rtol=3e-3)
+        lengths.append(np.asarray(result.length))
+    assert (lengths[1] < lengths[0]).all()
+    np.testing.assert_allclose(*lengths, rtol=2e-2)

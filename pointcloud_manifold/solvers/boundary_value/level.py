@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from pointcloud_manifold.solvers.boundary_value.energy import KinkedEnergy, Path
 from pointcloud_manifold.solvers.boundary_value.geodesic import SUBDIVISIONS
 from pointcloud_manifold.solvers.lbfgs import Limits, Minimum
 from pointcloud_manifold.solvers.paths import measure, resample, resample_cubic
-from pointcloud_manifold.solvers.protocol import Metric, is_deep, is_kinked
+from pointcloud_manifold.solvers.protocol import Metric, PullbackMetric, is_deep, is_kinked
 
 #: The share of its energy by which a path on the first grid may miss its minimum.
 _FIRST_STALL = 1e-2
@@ -29,6 +29,8 @@ _GAIN = 0.25
 #: The more dimensions, the longer the tail of small gains, which are cheapest on a coarse grid. So
 #: a grid with fewer segments than this times the root of the dimension takes a smaller share.
 _PATIENT_SEGMENTS, _PATIENT_DIMENSIONS = 2, 128
+#: A search in many dimensions measures this many secants, each across at most this many segments.
+_SECANTS, _MAX_SPAN = 16, 4
 
 
 class Level(NamedTuple):
@@ -127,15 +129,17 @@ def _descend_over_kinks(
     the kinks, which shortens no path. So it ends early, and starts again with the nodes elsewhere.
     """
     n_segments, inverses = paths.shape[1] - 1, None if coarser is None else coarser.inverses
-    grids = [n_segments]
+    grids, span, spent = [n_segments], 1, torch.zeros_like(budget)
     if coarser is not None and is_deep(metric, paths.shape[2]):
-        grids.insert(0, 3 * n_segments // 4)
-    spent = torch.zeros_like(budget)
+        # Finer grids only straighten the decoded path, which takes few evaluations of the metric.
+        span = min(n_segments // _SECANTS, _MAX_SPAN)
+        if span == 1:
+            grids.insert(0, 3 * n_segments // 4)
+    rough = cast(PullbackMetric, metric).spanning(span)
     patient = _PATIENT_SEGMENTS * math.sqrt(min(paths.shape[2], _PATIENT_DIMENSIONS))
     for grid in grids:
-        # One fixed quadrature is quicker, and errs far less than the time grid.
-        problem = KinkedEnergy(metric.fixed(), resample(paths, grid), inverses, coarser is not None)
-        stall = rtol * (1 if coarser is None else _GAIN * min(1, grid / patient))
+        problem = KinkedEnergy(rough, resample(paths, grid), inverses, coarser is not None)
+        stall = rtol * (1 if coarser is None else _GAIN * min(1, grid / patient) / span)
         found = problem.minimize(Limits(stall / 20, stall, 2, budget - spent, _KINKED_WINDOW))
         paths, inverses, spent = found.points, problem.inverses, spent + found.evaluations
     return dataclasses.replace(found, evaluations=spent), problem.inverses
