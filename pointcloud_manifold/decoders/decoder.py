@@ -70,8 +70,6 @@ class Decoder:
     has_draws: bool = True
     has_convolutions: bool = True
     uses_checkpoints: bool = False
-    #: Always false. Only `fisher.pullback` still reads it.
-    forward_mode: bool = False
     #: Whether ``torch.vmap`` can take its second backward pass.
     supports_vmap: bool = False
 

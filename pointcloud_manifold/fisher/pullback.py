@@ -122,8 +122,6 @@ class Pullback:
                 )
             return squares.to(paths)
         middles, steps = (paths[:, 1:] + paths[:, :-1]) / 2, paths.diff(dim=1)
-        if self.decoder.forward_mode:  # It has no second derivative; such paths hardly bend.
-            middles = middles.detach()
         pushed = self.decoder.push_forward(middles.flatten(0, 1), steps.flatten(0, 1)[:, None])
         return self._gram_where_defined(*pushed).view(len(paths), -1).to(paths)
 
