@@ -68,6 +68,7 @@ def foldingnet_encoder(network, x):
 
 def mlp_decoder(network, z):
     flat = functional.linear(network.hidden(z), network.output.weight, network.output.bias)
+    flat = flat if network.skip is None else flat + z @ network.skip.T
     return flat.unflatten(1, (network.n_points, -1))
 
 

@@ -53,6 +53,20 @@ def test_decoder_has_the_papers_sizes():
     assert weights == [(256, 2), (512, 256), (3 * 512, 512)]
 
 
+def test_a_skip_connection_moves_the_cloud_along_every_latent_direction():
+    decoder = seeded(MLPDecoder, 20, 500, widths=(4,), skip=0.3)
+    jacobian = torch.func.jacfwd(decoder)(draw(20)).flatten(0, 1)
+    least = torch.linalg.svdvals(jacobian).min().item()
+    assert least == pytest.approx(0.3 * (1500 / 20) ** 0.5, rel=0.15)
+
+
+@pytest.mark.parametrize("skip", [0, 0.3])
+def test_a_loaded_decoder_has_the_skip_connection_of_its_weights(skip):
+    saved, loaded = (seeded(MLPDecoder, 3, 5, widths=(4,), skip=x) for x in (skip, 1))
+    loaded.load_state_dict(saved.state_dict())
+    torch.testing.assert_close(loaded(draw(2, 3)), saved(draw(2, 3)))
+
+
 @pytest.mark.parametrize("batch", [(), (0,), (2, 3)])
 def test_any_batch_shape(batch):
     clouds = seeded(MLPDecoder, 4, 10, 2)(draw(*batch, 4))
@@ -82,6 +96,7 @@ def test_weights_ignore_the_default_dtype_and_generator(network):
         (lambda: PointNetEncoder(0), "latent_dim"),
         (lambda: PointNetEncoder(2, point_widths=()), "point_widths"),
         (lambda: MLPDecoder(2, 8, activation="tanh"), "activation must be one of"),
+        (lambda: MLPDecoder(2, 8, skip=-1), "skip"),
         (lambda: MLPDecoder(2, 8, widths=64), "widths must be a sequence"),
         (lambda: MLPDecoder(2, 8, widths=(64, 0)), "each of widths"),
         (lambda: seeded(PointNetEncoder, 2)(draw(2, 3, 50)), r"n_points, 3\).*got \(2, 3, 50\)"),

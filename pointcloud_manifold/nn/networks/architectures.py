@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,13 +14,21 @@ from pointcloud_manifold.nn.networks.mlp_decoder import MLPDecoder
 from pointcloud_manifold.nn.networks.pointcaps import PointCapsDecoder, PointCapsEncoder
 from pointcloud_manifold.nn.networks.pointnet import PointNetEncoder
 
+
+def _smooth_decoder(latent_dim: int, *sizes: int, **options: Any) -> MLPDecoder:
+    """Return a decoder on which geodesics are well behaved.
+
+    Shapes fill only some 16 dimensions of a larger latent space. Without a skip connection the
+    metric nearly vanishes along the others, and geodesics stray far into them.
+    """
+    skip = 0.125 if latent_dim > 16 else 0.0
+    return MLPDecoder(latent_dim, *sizes, activation="silu", skip=skip, **options)
+
+
 _WIDE_DECODER = partial(MLPDecoder, widths=(1024, 2048))
 # Saved models are rebuilt from these names: what a name builds must never change.
 NETWORKS: dict[str, tuple[Callable[..., nn.Module], Callable[..., nn.Module]]] = {
-    "smooth-pointnet": (
-        partial(PointNetEncoder, activation="silu"),
-        partial(MLPDecoder, activation="silu"),
-    ),
+    "smooth-pointnet": (partial(PointNetEncoder, activation="silu"), _smooth_decoder),
     "pointnet": (PointNetEncoder, MLPDecoder),
     "fcnet": (FoldingNetEncoder, _WIDE_DECODER),
     "foldingnet": (FoldingNetEncoder, FoldingNetDecoder),

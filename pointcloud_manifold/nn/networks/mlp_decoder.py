@@ -1,11 +1,12 @@
 """The fully connected decoder."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pointcloud_manifold._validation import check_count
+from pointcloud_manifold._validation import check_count, check_not_negative
 from pointcloud_manifold.nn.networks.layers import as_codes, check_widths, hidden_layers, linear
 
 
@@ -16,7 +17,8 @@ class MLPDecoder(nn.Module):
 
     .. math::
 
-        x = W \, h_L(\dots h_1(z)) + b, \qquad h_l(u) = \operatorname{activation}(W_l u + b_l).
+        x = W \, h_L(\dots h_1(z)) + b + A z,
+        \qquad h_l(u) = \operatorname{activation}(W_l u + b_l).
 
     Parameters
     ----------
@@ -27,6 +29,10 @@ class MLPDecoder(nn.Module):
     activation : {"relu", "silu"}, default="relu"
         The paper has ReLUs, at whose kinks the pulled-back metric jumps. With SiLUs it is smooth,
         which makes geodesics much quicker to find.
+    skip : float, default=0
+        A is a random matrix that is not trained. For standard normal z, the coordinates of A z have
+        this standard deviation. It keeps the pulled-back metric well conditioned along the
+        directions that the data do not use.
     dtype : torch.dtype, default=torch.float32
         Of the weights, whatever torch's default dtype is.
     generator : torch.Generator, optional
@@ -45,6 +51,8 @@ class MLPDecoder(nn.Module):
     torch.Size([4, 100, 3])
     """
 
+    skip: Tensor | None
+
     def __init__(
         self,
         latent_dim: int,
@@ -53,6 +61,7 @@ class MLPDecoder(nn.Module):
         *,
         widths: Sequence[int] = (256, 512),
         activation: str = "relu",
+        skip: float = 0.0,
         dtype: torch.dtype = torch.float32,
         generator: torch.Generator | None = None,
     ) -> None:
@@ -63,8 +72,21 @@ class MLPDecoder(nn.Module):
         sizes = [self.latent_dim, *check_widths(widths, "widths")]
         self.hidden = hidden_layers(sizes, dtype, generator, activation=activation)
         self.output = linear(sizes[-1], self.n_points * self.ambient_dim, dtype, generator)
+        self.register_buffer("skip", None)
+        if check_not_negative(skip, "skip"):
+            layer = linear(self.latent_dim, self.output.out_features, dtype, generator, bias=False)
+            self.skip = layer.weight.detach() * (skip * 3**0.5)  # Its variance was a third.
 
     def forward(self, codes: Tensor) -> Tensor:
         """Decode `codes`."""
         codes = as_codes(codes, self.latent_dim, self)
-        return self.output(self.hidden(codes)).unflatten(-1, (self.n_points, self.ambient_dim))
+        flat = self.output(self.hidden(codes))
+        if self.skip is not None:
+            flat = flat + nn.functional.linear(codes, self.skip)
+        return flat.unflatten(-1, (self.n_points, self.ambient_dim))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Drop the skip connection if the weights were trained without one."""
+        if f"{prefix}output.bias" in state and f"{prefix}skip" not in state:
+            self.skip = None
+        super()._load_from_state_dict(state, prefix, *rest)
