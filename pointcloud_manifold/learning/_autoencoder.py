@@ -1,24 +1,33 @@
 """The point cloud autoencoder, as a scikit-learn estimator."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+from sklearn.neighbors import NearestNeighbors
 from torch import Tensor, nn
 
-from pointcloud_manifold._validation import PathLike, RandomState
+from pointcloud_manifold._limits import check_size
+from pointcloud_manifold._validation import PathLike, RandomState, as_generator, check_count
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.learning._estimator import CodeEstimator
 from pointcloud_manifold.learning._parameters import keep_arguments
 from pointcloud_manifold.learning._units import check_output
+from pointcloud_manifold.learning.recipes.initial_weights import starts_as_map
 from pointcloud_manifold.learning.recipes.networks import DEFAULT_WIDTHS, NetworkSpec
 from pointcloud_manifold.learning.recipes.presets import preset_parameters
 from pointcloud_manifold.learning.recipes.reconstruction import Reconstruction
 from pointcloud_manifold.learning.sources import CloudSource
 from pointcloud_manifold.learning.training.config import DEFAULT_STEPS
+from pointcloud_manifold.learning.training.objective import seeded_torch
 from pointcloud_manifold.learning.training.run import Run
 from pointcloud_manifold.nn import Augmentation
+
+#: A model keeps at most this many training codes, and a sample blends this many neighbours.
+_N_KEPT_CODES, _N_BLENDED = 1024, 10
 
 
 class PointCloudAutoencoder(CodeEstimator):
@@ -75,6 +84,7 @@ class PointCloudAutoencoder(CodeEstimator):
         or else 2.
     warm_start : bool, default=False
         Whether :meth:`fit` trains a fitted or loaded model further, by one more run of `n_steps`.
+        That run has no `evenness`, which would set the model back.
     n_init : int, default=1
         The number of runs from different seeds. The one with the lowest `init_losses_` is kept.
     n_steps : int, default=3000
@@ -131,6 +141,8 @@ class PointCloudAutoencoder(CodeEstimator):
     up_axis_ : int
     latent_dim_, n_points_, ambient_dim_ : int
         The sizes of a code and of a decoded cloud.
+    codes_ : ndarray of shape (N, latent_dim), or None in a model saved without them
+        The codes of the training clouds, or of a random 1,024 of them.
     loss_curve_ : ndarray, shape (n_steps,)
         The reconstruction loss at each step, as a share of the data's variance per coordinate.
     distortion_curve_ : ndarray of shape (n_steps,), or None without a regularizer
@@ -163,9 +175,11 @@ class PointCloudAutoencoder(CodeEstimator):
     _CURVES = CodeEstimator._CURVES | {
         "distortion": "distortion_curve_",
         "init_losses": "init_losses_",
+        "codes": "codes_",
     }
     _EARLIER_SETTINGS: ClassVar[dict[str, Any]] = {"n_init": 1, "architecture": "pointnet"}
 
+    codes_: np.ndarray | None
     distortion_curve_: np.ndarray | None
     init_losses_: np.ndarray | None
 
@@ -326,6 +340,49 @@ class PointCloudAutoencoder(CodeEstimator):
         """
         return self._decode(codes)
 
+    def sample(
+        self, n_samples: int = 1, *, like: Any = None, random_state: RandomState = None
+    ) -> np.ndarray:
+        """Generate new shapes.
+
+        Each is decoded from the Gaussian that has the mean and covariance of a random one of
+        `codes_` and its nine nearest neighbours. So samples follow the data, even where those lie
+        along curves, and do not fall into the gaps between classes.
+
+        Parameters
+        ----------
+        n_samples : int, default=1
+        like : clouds of any kind that :meth:`fit` takes, optional
+            Use their codes in place of `codes_`: the clouds of one class, for example.
+        random_state : int, numpy.random.Generator or numpy.random.RandomState, optional
+
+        Returns
+        -------
+        ndarray, shape (n_samples, n_points, D)
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from pointcloud_manifold.learning import PointCloudAutoencoder
+        >>> clouds = np.random.default_rng(0).random((8, 20, 3))
+        >>> model = PointCloudAutoencoder(n_steps=2, progress_bar=False).fit(clouds)
+        >>> model.sample(5, random_state=0).shape
+        (5, 20, 3)
+        """
+        self._check_has_decoder()
+        n_samples, rng = check_count(n_samples, "n_samples"), as_generator(random_state)
+        check_size(n_samples * self.n_points_ * self.ambient_dim_, "coordinates in the samples")
+        codes = self.codes_
+        if like is not None:
+            codes = self._map_clouds(CloudSource.data_set(like, "like"), self.encoder_)
+        if codes is None:
+            raise ValueError("this model was saved without codes_: give its clouds as like")
+        search = NearestNeighbors(n_neighbors=min(_N_BLENDED, len(codes))).fit(codes)
+        near = codes[search.kneighbors(rng.choice(codes, n_samples), return_distance=False)]
+        means = near.mean(1, keepdims=True)
+        weights = rng.standard_normal((n_samples, 1, near.shape[1])) / math.sqrt(near.shape[1])
+        return self._decode((means + weights @ (near - means))[:, 0])
+
     def score(self, clouds: Any, y: Any = None) -> float:
         """Return minus the mean Chamfer distance between clouds and their reconstructions.
 
@@ -360,4 +417,17 @@ class PointCloudAutoencoder(CodeEstimator):
         spec = NetworkSpec.of(run.settings, *run.clouds.shape[1:])
         networks = self._start_networks(spec, run)
         scale = float(self.encoder_.units.scale)
-        return Reconstruction(networks, run.settings, scale, self.bandwidth_, run.fabric.world_size)
+        settings = run.settings | {"evenness": 0.0} if run.is_warm else run.settings
+        loss = Reconstruction(networks, settings, scale, self.bandwidth_, run.fabric.world_size)
+        is_new = not run.is_warm and "encoder" not in spec.own
+        if is_new and starts_as_map(loss.encoder, len(run.clouds)):
+            # The gradients of an untrained decoder would scramble that map.
+            loss.held_back += loss.encoder.parameters()
+        return loss
+
+    def _finish(self, run: Run) -> None:
+        clouds = run.sample[:: math.ceil(len(run.sample) / _N_KEPT_CODES)]
+        device = self.encoder_.units.centre.device
+        with seeded_torch(run.seed, device):  # A user's encoder may draw its codes.
+            codes = [self.encoder_(batch.to(device)) for batch in clouds.split(run.batch_size)]
+        self.codes_ = torch.cat(codes).cpu().numpy()

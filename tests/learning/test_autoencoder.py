@@ -1,4 +1,5 @@
 import copy
+import pathlib
 import pickle
 
 import numpy as np
@@ -12,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from pointcloud_manifold.datasets import make_shapes
 from pointcloud_manifold.distances import chamfer
 from pointcloud_manifold.fisher import med, med_bandwidth
-from pointcloud_manifold.learning import PointCloudAutoencoder
+from pointcloud_manifold.learning import PointCloudAutoencoder, class_distances, nearest_class
 
 
 def small(**settings):
@@ -215,11 +216,70 @@ def test_the_default_decoder_is_smooth(model, clouds):
     assert coarse / fine > 7
 
 
-def test_no_unit_of_the_encoders_head_is_dead(model, clouds):
+def test_no_unit_of_the_encoder_is_dead(model, clouds):
     standardized = torch.tensor((clouds - clouds.mean((0, 1))) / clouds.std()).float()
     initial, trained = (x.encoder_.network for x in (small(learning_rate=1e-30).fit(clouds), model))
     for depth in (1, 3):
+        assert (initial.pointwise[:depth](standardized).amax((0, 1)) > 0).all()
         inputs = initial.head[:depth](initial.pool(standardized))
         assert (inputs.amin(0) < 0).all()
         assert (inputs.amax(0) > 0).all()
         assert (trained.head[: depth + 1](trained.pool(standardized)).std(0) > 1e-3).all()
+
+
+def test_a_large_latent_space_has_no_direction_that_the_decoder_ignores(clouds):
+    model = small(latent_dim=80).fit(clouds[:8])  # Its hidden layers have only 64 units.
+    code = torch.from_numpy(model.transform(clouds[0]))
+    assert torch.linalg.cond(torch.func.jacfwd(model.decoder_)(code).flatten(0, 1)) < 10
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_few_latent_dimensions_start_as_a_map_of_the_data(seed):
+    """A bar that turns by half a turn traces a closed loop, which random codes would fold."""
+    angles = np.linspace(0, np.pi, 120, endpoint=False)
+    bars = np.linspace(-1, 1, 12)[:, None] * np.c_[np.cos(angles), np.sin(angles)][:, None]
+    codes = small(n_steps=40, random_state=seed).fit_transform(bars)
+    around = (codes - codes.mean(0)) @ [1, 1j]
+    steps = np.angle(np.roll(around, 5) / around)
+    assert abs(np.sign(steps).mean()) == 1
+    assert abs(steps.sum()) == pytest.approx(5 * 2 * np.pi)
+
+
+def test_copies_of_one_cloud_need_no_map(clouds):
+    assert np.isfinite(small().fit_transform(clouds[[0] * 100])).all()
+
+
+def test_samples_are_new_shapes_of_the_datas_classes(model, data):
+    clouds, labels = (x[:64] for x in data)
+    samples = model.sample(60, random_state=0)
+    np.testing.assert_array_equal(model.sample(60, random_state=0), samples)
+    distances, of_unseen = (class_distances(x, clouds, labels) for x in (samples, data[0][64:]))
+    assert distances.min(1).mean() < of_unseen.min(1).mean()
+    assert 0.3 < distances.argmin(1).mean() < 0.7
+    assert len(np.unique(samples, axis=0)) == 60
+    cones = model.sample(20, like=clouds[labels == 1], random_state=0)
+    assert nearest_class(cones, clouds, labels).mean() >= 0.9
+
+
+def test_samples_like_one_cloud_are_its_reconstruction(model, clouds):
+    pooling = copy.copy(model).set_params(n_turns=4)  # Pooled codes would decode to other shapes.
+    expected = reconstruct(model, clouds[[0, 0]])
+    np.testing.assert_allclose(pooling.sample(2, like=clouds[:1]), expected, atol=1e-5)
+
+
+def test_a_model_saved_without_codes_samples_like_given_clouds():
+    path = pathlib.Path(__file__).with_name("autoencoder_v2.safetensors")
+    model = PointCloudAutoencoder.load(path)
+    with pytest.raises(ValueError, match="give its clouds as like"):
+        model.sample()
+    clouds = model.inverse_transform(np.eye(model.latent_dim_))
+    assert model.sample(3, like=clouds).shape == (3, *clouds.shape[1:])
+
+
+def test_bad_requests_for_samples(model, clouds):
+    with pytest.raises(NotFittedError):
+        small().sample()
+    with pytest.raises(ValueError, match=r"n_samples.*got 0"):
+        model.sample(0)
+    with pytest.raises(ValueError, match="like"):
+        model.sample(like=clouds[:0])

@@ -141,7 +141,7 @@ def test_units_do_not_matter_to_the_regularizer_or_the_augmentation():
 def test_the_target_is_the_turned_cloud_without_its_noise():
     """A decoder that puts all points at one height on the up axis has the same loss at any turn."""
     given, networks = [], own_networks()
-    networks["encoder"].register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
+    networks["encoder"].register_forward_pre_hook(lambda x, args: given.extend(args * x.training))
     point = torch.tensor([0.0, 0, 1])
     networks["decoder"] = Apply(lambda codes: 0 * codes[:, :1, None] + point)
     settings = {"batch_size": 12, "evenness": 0, "n_steps": 1}
@@ -197,7 +197,8 @@ def test_validation_is_the_score_and_changes_no_weight():
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "64-true"])
 def test_other_precisions_train_every_weight(precision):
     start = small(learning_rate=1e-30).fit(CLOUDS)
-    single, other = (small(n_steps=20, precision=x).fit(CLOUDS) for x in ("32-true", precision))
+    settings = {"n_steps": 20, "evenness": 0}  # Its counts of neighbours jump under rounding.
+    single, other = (small(**settings, precision=x).fit(CLOUDS) for x in ("32-true", precision))
     assert not np.array_equal(other.loss_curve_, single.loss_curve_)
     np.testing.assert_allclose(other.loss_curve_, single.loss_curve_, rtol=0.1)
     for before, after in zip(start.encoder_.parameters(), other.encoder_.parameters(), strict=True):

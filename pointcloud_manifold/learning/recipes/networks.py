@@ -1,30 +1,23 @@
 """Build an estimator's networks, for training or for saved weights."""
 
 import copy
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pointcloud_manifold._validation import check_choice, check_count
+from pointcloud_manifold.learning.recipes.initial_weights import initialize_weights
 from pointcloud_manifold.learning.training.objective import seeded_torch
 from pointcloud_manifold.learning.training.run import Run
-from pointcloud_manifold.nn import ARCHITECTURES, MLPDecoder, PointNetEncoder
+from pointcloud_manifold.nn import ARCHITECTURES
 from pointcloud_manifold.nn.networks.architectures import NETWORKS
 from pointcloud_manifold.nn.networks.layers import check_widths
 
 DEFAULT_WIDTHS = (256, 512)
 #: The architectures that take `decoder_widths`.
 _WITH_WIDTHS = ("smooth-pointnet", "pointnet")
-
-#: torch's initial weights shrink a signal at each ReLU layer, leaving all codes nearly equal.
-_ENCODER_GAIN = 2.0
-#: The encoder's head is standardized on this many clouds. If they are nearly equal, a layer's gain
-#: stops at the limit.
-_N_CALIBRATION_CLOUDS, _MAX_HEAD_GAIN = 256, 5.0
 
 
 class NetworkSpec(NamedTuple):
@@ -97,7 +90,7 @@ class NetworkSpec(NamedTuple):
         encoder, decoder = self.build(modules, run.config.dtype, run.generator)
         for part, network in (("encoder", encoder), ("decoder", decoder)):
             if part not in self.own:
-                _initialize_weights(network, run.clouds, run.generator)
+                initialize_weights(network, run.clouds, run.generator)
         size = self.n_points
         # A user's networks are tried out, also on a batch of one: a stray squeeze() would otherwise
         # fail only after training.
@@ -124,61 +117,6 @@ def _try(network: nn.Module, name: str, inputs: Tensor, expected: tuple[Any, ...
     ):
         raise ValueError(f"{task}, got {found or type(output).__name__}")
     return output
-
-
-def _initialize_weights(network: nn.Module, clouds: Tensor, generator: torch.Generator) -> None:
-    """Adapt the weights of a newly built network of ours to the standardized `clouds`.
-
-    A fully connected decoder starts as one evenly covered ellipsoid with the data's variances,
-    which training deforms. From a random blob, many points would stay behind in clumps.
-    """
-    if isinstance(network, PointNetEncoder):
-        for layer in network.modules():
-            if isinstance(layer, nn.Linear):
-                layer.weight.mul_(_ENCODER_GAIN)
-        if network.activation == "silu":
-            rows = torch.randperm(len(clouds), generator=generator)[:_N_CALIBRATION_CLOUDS]
-            _standardize_head(network, clouds[rows])
-    if isinstance(network, MLPDecoder):
-        _, n_points, dim = clouds.shape
-        radii = math.sqrt(dim) * clouds.std(dim=(0, 1))
-        network.output.weight.zero_()
-        network.output.bias.copy_((_even_sphere(n_points, dim, generator) * radii).flatten())
-
-
-def _standardize_head(encoder: PointNetEncoder, clouds: Tensor) -> None:
-    """Centre the pooled channels on `clouds`, and give each later layer unit variance about zero.
-
-    Maxima are positive and nearly equal for all clouds. Left in, that common part decides the sign
-    of each unit of the head, and Adam's first steps switch about half of them off for good.
-    """
-    features = encoder.pool(clouds)
-    encoder.channels.bias.sub_(features.mean(0))
-    features = features - features.mean(0)
-    for layer in encoder.head:
-        if isinstance(layer, nn.Linear):
-            variances, means = torch.var_mean(layer(features), dim=0, correction=0)
-            gain = variances.mean().rsqrt().clamp(max=_MAX_HEAD_GAIN)
-            layer.weight.mul_(gain)
-            layer.bias.sub_(means).mul_(gain)
-        features = layer(features)
-
-
-def _even_sphere(n_points: int, dim: int, generator: torch.Generator) -> Tensor:
-    """Return points of the unit sphere: evenly spaced in 2 or 3 dimensions, else random."""
-    if dim > 3:
-        directions = torch.randn(n_points, dim, dtype=torch.float64, generator=generator)
-        return nn.functional.normalize(directions, dim=1)
-    shares = (np.arange(n_points) + 0.5) / n_points
-    heights = 2 * shares - 1
-    if dim == 1:  # This sphere has only two points, so fill the interval, with the same variance.
-        columns = [math.sqrt(3) * heights]
-    elif dim == 2:
-        columns = [np.cos(2 * np.pi * shares), np.sin(2 * np.pi * shares)]
-    else:  # The Fibonacci spiral.
-        angles, radii = np.pi * (3 - math.sqrt(5)) * np.arange(n_points), np.sqrt(1 - heights**2)
-        columns = [radii * np.cos(angles), radii * np.sin(angles), heights]
-    return torch.from_numpy(np.column_stack(columns))
 
 
 def check_module_argument(module: Any, name: str, was_own: bool) -> None:

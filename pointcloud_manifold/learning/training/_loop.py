@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 
 #: A run has diverged if it ends at this many times its first loss, which is of order one.
 _DIVERGENCE_RATIO = 1e6
+#: The share of the steps after which weights that are held back learn at the full rate.
+_HELD_BACK_SHARE = 0.4
 
 
 class Loop:
@@ -53,8 +55,10 @@ class Loop:
     def __init__(self, run: "Run", objective: Objective, monitor: Monitor) -> None:
         self._run, self._config, self._fabric = run, run.config, run.fabric
         self._objective, self._monitor, self.n_done = objective.train(), monitor, 0
+        held_back = set(objective.held_back)
+        others = [x for x in objective.parameters() if x.requires_grad and x not in held_back]
         self._adam = torch.optim.Adam(
-            [weight for weight in objective.parameters() if weight.requires_grad],
+            [{"params": others}, {"params": objective.held_back}],
             betas=run.config.betas,
             weight_decay=run.config.weight_decay,
             fused=True,
@@ -126,7 +130,9 @@ class Loop:
                     loss = model(clouds, step)
                 if pending:  # Only now are its weights known to give a finite loss.
                     run.checkpoint.write(pending)
-                self._adam.param_groups[0]["lr"] = rate
+                others, held_back = self._adam.param_groups
+                others["lr"] = rate
+                held_back["lr"] = rate * min(1, index / (_HELD_BACK_SHARE * run.n_steps)) ** 2
                 self._fabric.backward(loss)
                 self._fabric.strategy.optimizer_step(self._adam)
                 self._adam.zero_grad()

@@ -71,6 +71,9 @@ class Objective(nn.Module):
     hyperparameters : dict of float
         Settings that may have been left to a default. A checkpoint keeps them, so that a resumed
         run goes on with the values that it began with, even if a new release has other defaults.
+    held_back : list of Tensor
+        Weights that begin better than the others. Their learning rate starts at zero, and reaches
+        that of the others after 40% of the steps.
     """
 
     #: Whether a cloud's loss depends on the others in its batch. If so, validation batches have
@@ -80,6 +83,7 @@ class Objective(nn.Module):
     def __init__(self, **hyperparameters: float) -> None:
         super().__init__()
         self.hyperparameters = hyperparameters
+        self.held_back: list[Tensor] = []
 
     def forward(self, clouds: Tensor, step: Step) -> Tensor:
         """Return this rank's loss, given the whole batch. It must record a curve named "loss"."""
