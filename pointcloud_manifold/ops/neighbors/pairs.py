@@ -14,7 +14,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from pointcloud_manifold.ops.neighbors import _tree
+from pointcloud_manifold.ops.neighbors._packet_tree import Trees
+from pointcloud_manifold.ops.neighbors._within_numba import build, within
+from pointcloud_manifold.ops.neighbors.nearest import nearest_indices
 from pointcloud_manifold.ops.runtime import dispatch
 from pointcloud_manifold.ops.runtime.chunks import chunk_size, chunks
 from pointcloud_manifold.ops.runtime.operators import pull_back, torch_op
@@ -76,8 +78,20 @@ class Pairs:
         self._remembered: list[Block] | None = None
 
     @functools.cached_property
-    def _tree(self) -> _tree.Tree:
-        return _tree.build_tree(self._sources)
+    def _trees(self) -> Trees:
+        return build(self._sources)
+
+    @functools.cached_property
+    def _limits(self) -> Tensor:
+        """The largest squared distance ``(B q,)`` of each target's sources."""
+        targets, (n_clouds, _, dim) = self._targets, self._sources.shape
+        if self._targets_are_sources:
+            return targets.new_full((len(targets),), self._reach**2)
+        rows = nearest_indices(targets.reshape(n_clouds, -1, dim), self._sources)
+        gaps = targets - self._sources.take_along_dim(rows[..., None], 1).flatten(0, 1)
+        # The margin keeps the nearest source in, however the search rounds its distance.
+        margin = 1 + 4 * dim * torch.finfo(targets.dtype).eps
+        return margin * gaps.square().sum(1) + self._reach**2
 
     def __iter__(self) -> Iterator[Block]:
         if not dispatch.uses_numba(self._sources):
@@ -109,12 +123,8 @@ class Pairs:
     def _find(self, start: int, stop: int) -> Iterator[Block]:
         points, first_width = self._targets[start:stop], min(_FIRST_WIDTH, self._sources.shape[1])
         clouds = torch.arange(start, stop, device=points.device) // self._per_cloud
-        limits = points.new_full((len(points),), self._reach**2)
-        if not self._targets_are_sources:
-            # The margin keeps the nearest source in, however its distance is rounded next time.
-            margin = 1 + 4 * points.shape[1] * torch.finfo(points.dtype).eps
-            limits += margin * _tree.nearest(self._tree, points, clouds)
-        found, counts = _tree.within(self._tree, points, clouds, limits, first_width)
+        limits = self._limits[start:stop]
+        found, counts = within(self._trees, points, clouds, limits, first_width)
         # Targets with similar numbers of sources share a block, so that little of it is padding.
         counts, order = counts.sort(stable=True)
         widths = counts.tolist()
@@ -123,9 +133,7 @@ class Pairs:
             if width <= first_width:
                 sources = found[:, :width].index_select(0, rows)
             else:
-                sources, _ = _tree.within(
-                    self._tree, points[rows], clouds[rows], limits[rows], width
-                )
+                sources, _ = within(self._trees, points[rows], clouds[rows], limits[rows], width)
             padding = sources < 0
             yield Block(start + rows, torch.where(padding, sources[:, :1], sources), padding)
 
