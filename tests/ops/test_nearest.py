@@ -24,6 +24,7 @@ def method(request, monkeypatch, use_torch_path):
     if "large" in request.param:
         monkeypatch.setattr(_packet_tree, "_LEAVES_AT_ONCE", 2)
         monkeypatch.setattr(_nearest_packets, "_WORST_CASE", 1)
+        monkeypatch.setattr(_nearest_packets, "_FEW_TARGETS", 0)
     if "torch" in request.param:
         use_torch_path()
 
@@ -94,7 +95,8 @@ def test_large_clouds(dim):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("dim", [2, 3, 7])
-def test_targets_that_are_all_about_equally_far(dtype, dim):
+@pytest.mark.parametrize("method", ["cpu, large"], indirect=True)
+def test_targets_that_are_all_about_equally_far(method, dtype, dim):
     blob, sphere = draw(2, 6, 700, dim)
     sizes = torch.logspace(-1, -11, 6)[:, None, None]
     for offset in (0, 100):

@@ -41,6 +41,8 @@ from pointcloud_manifold.ops.runtime.threads import parallel_for
 #: The most coordinate differences in one call of the kernel, even if no box can be pruned. Python
 #: notices Ctrl-C only between calls.
 _WORST_CASE = 2**31
+#: Up to this many targets, clearances save too little to be worth compiling their kernel.
+_FEW_TARGETS = 2048
 
 
 def search(queries: Trees, targets: Trees) -> NDArray:
@@ -48,9 +50,10 @@ def search(queries: Trees, targets: Trees) -> NDArray:
     n_clouds, n_packets, dim, _ = queries.leaves.shape
     nearest = np.empty((n_clouds, queries.n_points), np.int64)
     centres = np.empty((n_clouds, dim), queries.leaves.dtype)
-    clearances = np.empty(targets.nodes.shape[:2], centres.dtype)
-    shrink = 1 - 8 * dim * float(np.finfo(centres.dtype).eps)  # More than the bound's rounding.
-    _find_clearances(queries.nodes, targets.leaves, targets.spans, shrink, centres, clearances)
+    clearances = np.zeros(targets.nodes.shape[:2], centres.dtype)
+    if targets.n_points > _FEW_TARGETS:
+        shrink = 1 - 8 * dim * float(np.finfo(centres.dtype).eps)  # More than the bound's rounding.
+        _find_clearances(queries.nodes, targets.leaves, targets.spans, shrink, centres, clearances)
     other_dim = None if dim == 3 else dim  # None compiles a variant whose loops are unrolled.
     step = max(1, _WORST_CASE // (LEAF * targets.leaves[0].size))
 
@@ -74,7 +77,7 @@ def _find_clearances(
 ) -> None:
     """Write the queries' centres, and each node's least squared distance from there.
 
-    The root gets zero if a target lies within the queries' ball.
+    The root gets zero if a target lies within the queries' ball, which turns this bound off.
     """
     n_clouds, n_leaves, dim, _ = leaves.shape
     for cloud in range(n_clouds):
@@ -160,6 +163,7 @@ def _walk(own: Any, box: Any, tree: Any, ball: Any, n_leaves: int, dim: int) -> 
                 leaf, rows = advance(points, start * dim), advance(labels, start)
                 best, found = _scan_leaf(own, leaf, rows, best, found, dim)
                 break
+            # The child on the packet's side of the cut comes first, and its sibling waits.
             axis = int(record[AXIS])
             node = 2 * node + (box[axis] + box[dim + axis] > record[CUT] + record[CUT])
             pending[depth] = node ^ 1
@@ -188,18 +192,17 @@ def _search(
     begin: int,
     end: int,
 ) -> None:
-    leaves, rows, nodes, spans = targets
-    n_leaves, n_packets, dim = (
-        leaves.shape[1],
-        queries[0].shape[1],
-        3 if other_dim is None else other_dim,
-    )
+    """Fill `nearest` for the packets from `begin` to `end`, which count through all clouds."""
+    (packets, query_rows, query_nodes, query_spans), (leaves, rows, nodes, spans) = queries, targets
+    n_leaves, n_packets = leaves.shape[1], packets.shape[1]
+    dim = 3 if other_dim is None else other_dim
     lanes, record = stack(address(rows), LEAF), BOX + 2 * dim
     for job in range(begin, end):
         cloud, packet = job // n_packets, n_packets + job % n_packets
-        first = queries[3][packet, 0]
-        own = advance(address(queries[0]), (cloud * n_packets + first) * dim * LEAF)
-        box = advance(address(queries[2]), (2 * n_packets * cloud + packet) * record + BOX)
+        first = query_spans[packet, 0]
+        own = advance(address(packets), (cloud * n_packets + first) * dim * LEAF)
+        box = advance(address(query_nodes), (2 * n_packets * cloud + packet) * record + BOX)
+        # Copies of one point share their answer, which `lanes` still holds.
         if not (job > begin and packet > n_packets and _repeats(box, dim)):
             tree = (
                 advance(address(leaves), cloud * n_leaves * dim * LEAF),
@@ -211,4 +214,4 @@ def _search(
             ball = centre, advance(address(clearances), 2 * n_leaves * cloud)
             store(lanes, 0, _walk(own, box, tree, ball, n_leaves, dim))
         for lane in range(LEAF):
-            nearest[cloud, queries[1][cloud, first * LEAF + lane]] = lanes[lane]
+            nearest[cloud, query_rows[cloud, first * LEAF + lane]] = lanes[lane]
