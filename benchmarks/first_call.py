@@ -3,7 +3,8 @@
     python benchmarks/first_call.py [OTHER_CHECKOUT] [--cases metric float64 ...]
 
 Each case runs in a new process, which has imported the package and made its inputs before the clock
-starts. "Compiling" is the part of the first call that Numba's compiler took.
+starts. "Compiling" is the part of the first call that Numba's compiler took. Most of the rest is
+the import of libraries that load on first use, such as Lightning for `fit`.
 """
 
 import argparse
@@ -33,6 +34,13 @@ def bandwidth(pcm, clouds):
     return functools.partial(pcm.fisher.med_bandwidth, clouds)
 
 
+def chamfer(pcm, clouds):
+    """Take the Chamfer distance and its gradient."""
+    a, b = (x.requires_grad_() for x in clouds.chunk(2))
+    distance = pcm.distances.chamfer
+    return lambda: distance(a, b).sum().backward()
+
+
 def dist(pcm, clouds):
     """Solve for a geodesic in the latent space of a small decoder."""
     import numpy as np
@@ -49,7 +57,7 @@ def fit(pcm, clouds):
     return lambda: model.fit(clouds.numpy())
 
 
-CASES = {case.__name__: case for case in (metric, float64, bandwidth, dist, fit)}
+CASES = {case.__name__: case for case in (metric, float64, bandwidth, chamfer, dist, fit)}
 
 
 def measure(name):
@@ -70,10 +78,18 @@ def measure(name):
 
 
 def in_new_process(name, checkout):
+    """Return both times of `measure`, for the package in `checkout`."""
     with tempfile.TemporaryDirectory() as cache:
         settings = os.environ | {"PYTHONPATH": str(checkout), "NUMBA_CACHE_DIR": cache}
         command = [sys.executable, __file__, "--measure", name]
         return [float(x) for x in subprocess.check_output(command, env=settings).split()[-2:]]
+
+
+def check_path(path):
+    """Refuse a path without the package: the installed one would be timed in its place."""
+    if not pathlib.Path(path, "pointcloud_manifold").is_dir():
+        raise argparse.ArgumentTypeError(f"{path} has no folder pointcloud_manifold")
+    return path
 
 
 def main(names, other):
@@ -88,7 +104,7 @@ def main(names, other):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("other", nargs="?", help="the checkout to compare with")
+    parser.add_argument("other", nargs="?", type=check_path, help="the checkout to compare with")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     args = parser.parse_args()
