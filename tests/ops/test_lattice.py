@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pointcloud_manifold.ops import lattice
-from pointcloud_manifold.ops.lattice import _fused, _matrix, _transfer_numba
+from pointcloud_manifold.ops.lattice import _fused, _matrix
 from pointcloud_manifold.ops.lattice._grid import Tiles, label_rows
 from pointcloud_manifold.ops.lattice._transfer import gather, spread
 
@@ -56,18 +56,6 @@ def test_the_torch_path_gives_what_the_fused_kernel_gives(m, use_torch_path):
     fused = value_and_gradients(*inputs)[:3]
     use_torch_path()
     torch.testing.assert_close(value_and_gradients(*inputs), fused)
-
-
-@pytest.mark.parametrize("max_points", [0, 100])
-def test_long_jobs_give_the_same_in_steps(max_points, monkeypatch):
-    inputs = 3 * randn(3, 30, 3), randn(3, 2, 30, 3), lattice.Grid(1.15, 8)
-    tiles, moments = Tiles.under(inputs[0], inputs[2], torch.float64), randn(90, 2, 2, 2, 2)
-    whole = value_and_gradients(*inputs), spread(inputs[0], tiles, moments)
-    monkeypatch.setattr(_fused, "_MAX_POINTS", max_points)
-    monkeypatch.setattr(_fused, "MAX_SECONDS", 2e-6)
-    monkeypatch.setattr(_transfer_numba, "MAX_SECONDS", 2e-6)
-    in_steps = value_and_gradients(*inputs), spread(inputs[0], tiles, moments)
-    torch.testing.assert_close(in_steps, whole)
 
 
 @pytest.mark.parametrize("m", [1, 16])

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from pointcloud_manifold.ops.lattice._fused_kernel import run_jobs
 from pointcloud_manifold.ops.lattice._grid import TILE, Grid, label_rows
-from pointcloud_manifold.ops.lattice._stencil import MAX_SECONDS, window_table
+from pointcloud_manifold.ops.lattice._stencil import window_table
 from pointcloud_manifold.ops.runtime.threads import parallel_for
 
 #: A cloud is cut into blocks of lattice if it has more points, or needs more bytes, than this.
@@ -35,6 +34,7 @@ class Jobs(NamedTuple):
 
 
 def _whole_clouds(n_clouds: int, n_points: int) -> Jobs:
+    """Return one job for each cloud, whose box is all of space."""
     highs = np.full((n_clouds, 3), _UNBOUNDED)
     bounds = np.arange(n_clouds + 1) * n_points
     sources = np.zeros(n_clouds, np.int64)
@@ -42,6 +42,7 @@ def _whole_clouds(n_clouds: int, n_points: int) -> Jobs:
 
 
 def _blocks(clouds: Tensor, grid: Grid) -> Jobs:
+    """Return one job for each block of lattice that a cloud reaches."""
     _, n_points, dim = clouds.shape
     side = _BLOCK[dim]
     first = grid.locate(clouds)[0]
@@ -51,7 +52,7 @@ def _blocks(clouds: Tensor, grid: Grid) -> Jobs:
     first = (first - TILE * corners[:, None]).flatten(0, 1)
     blocks, last = first // (side * TILE), (first + grid.window - 1) // (side * TILE)
     points = torch.arange(len(first))
-    for axis in range(dim):
+    for axis in range(dim):  # A window that crosses a block's face is listed on both sides.
         crossing = (blocks[:, axis] != last[points, axis]).nonzero()[:, 0]
         beyond = blocks[crossing]
         beyond[:, axis] += 1
@@ -64,16 +65,17 @@ def _blocks(clouds: Tensor, grid: Grid) -> Jobs:
 
 
 def _run(
-    jobs: Jobs,
     clouds: Tensor,
     vectors: Tensor,
     mix: Tensor | None,
     grid: Grid,
     split: int,
+    jobs: Jobs,
     max_bytes: int,
 ) -> tuple[NDArray, ...]:
+    """Return the outputs of `run_jobs`. A job that needs more than `max_bytes` is left undone."""
     points, fields = clouds.contiguous().numpy(), vectors.contiguous().numpy()
-    n_clouds, m, n_points, dim = fields.shape
+    n_clouds, m, _, dim = fields.shape
     n_jobs, n_entries = len(jobs.owners), int(jobs.bounds[-1])
     pull = mix is not None
     weights = np.full((n_clouds, m, m), 0 if mix is None else mix.detach().numpy(), fields.dtype)
@@ -90,68 +92,49 @@ def _run(
     scales = 1 / (np.einsum("bmnd,bmnd->bm", fields, fields).astype(float) + 1e-36)
     inputs = points, fields, scales, weights, pull, split
     lattice = grid.spacing, shape, table, max_bytes
-    run = functools.partial(run_jobs, inputs, lattice, tuple(jobs), outputs)
-    empty = np.empty(0, fields.dtype)
+    task = functools.partial(run_jobs, inputs, lattice, tuple(jobs), outputs)
     per_visit = (m // 2 + 1) * (4e-8 + 2e-10 * math.prod(shape[0]))
-    if n_points * per_visit > MAX_SECONDS:
-        _run_long_jobs(run, np.diff(jobs.bounds) * per_visit, pull, empty)
-    seconds = n_entries * (1 + pull) * per_visit
-    parallel_for(functools.partial(run, (0, 2, 1, empty)), n_jobs, seconds)
+    parallel_for(task, n_jobs, n_entries * (1 + pull) * per_visit)
     return outputs
-
-
-def _run_long_jobs(run: Callable[..., int], seconds: NDArray, pull: bool, empty: NDArray) -> None:
-    """Run the jobs that take many `seconds` to spread in steps, so that Ctrl-C is noticed."""
-
-    def take(stage: tuple[int, int, int], group: list, memories: list, i: int, j: int) -> None:
-        for k in range(i, j):
-            run((*stage, memories[k]), group[k], group[k] + 1)
-
-    jobs, size = np.flatnonzero(seconds > MAX_SECONDS).tolist(), torch.get_num_threads()
-    for first in range(0, len(jobs), size):
-        group = jobs[first : first + size]
-        n_steps = math.ceil(seconds[group].max() / MAX_SECONDS)
-        sizes = (run((0, 0, n_steps, empty), job, job + 1) for job in group)
-        # Unlike NumPy, torch aligns its memory for vectors.
-        memories = [torch.from_numpy(empty).new_zeros(size).numpy() for size in sizes]
-        for step in range(n_steps * (1 + pull)):
-            task = functools.partial(take, (step, step + 1, n_steps), group, memories)
-            parallel_for(task, len(group), seconds[group].sum() / n_steps)
 
 
 def fused_pass(
     clouds: Tensor, vectors: Tensor, mix: Tensor | None, grid: Grid, split: int = 0
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Be the `Form.kernel` of the sums ``G_ab = sum q_a q_b / p``, for float64 `clouds`.
+) -> tuple[Tensor, ...]:
+    """Return the sums ``G_ab = sum q_a q_b / p`` and their gradients, as a `Form.kernel` does.
 
-    Its diagnostic is described in `_forms.gram`. For `split`, see `_fused_kernel`.
+    `clouds` are in float64. The last result holds the counts of nodes that `_forms.gram` describes.
+    For `split`, see `_fused_kernel`.
     """
     clouds, vectors = clouds.detach(), vectors.detach()
     if split:  # The kernel derives the masses from the split, and expects a direction of zeros.
         vectors = vectors.new_zeros((len(clouds), 1, *clouds.shape[1:]))
     n_clouds, m, n_points, _ = vectors.shape
-    done = None
+    run, done = functools.partial(_run, clouds, vectors, mix, grid, split), None
     if n_points <= _MAX_POINTS:
         jobs = _whole_clouds(n_clouds, n_points)
-        done, *outputs = _run(jobs, clouds, vectors, mix, grid, split, _MAX_BYTES)
+        done, gram, powers, d_clouds, d_vectors = run(jobs, _MAX_BYTES)
     if done is None or not done.all():
         jobs = _blocks(clouds, grid)
-        _, *outputs = _run(jobs, clouds, vectors, mix, grid, split, _UNBOUNDED)
-        outputs[:2] = (_add_up(x, 0, jobs.owners, n_clouds) for x in outputs[:2])
+        _, gram, powers, d_clouds, d_vectors = run(jobs, _UNBOUNDED)
+        gram, powers = (_add_up(x, 0, jobs.owners, n_clouds) for x in (gram, powers))
         if mix is not None:
             rows = np.repeat(jobs.owners, np.diff(jobs.bounds)) * n_points + jobs.entries
-            outputs[2:] = (_add_up(x, -2, rows, n_clouds * n_points) for x in outputs[2:])
-    sums, squares = outputs[1].swapaxes(0, 1)
+            d_clouds, d_vectors = (
+                _add_up(x, -2, rows, n_clouds * n_points) for x in (d_clouds, d_vectors)
+            )
+    sums, squares = powers.swapaxes(0, 1)
     counts = sums * sums / np.where(squares > 0, squares, 1)
-    outputs[1] = np.stack([counts[:, :1].repeat(m, 1), counts[:, 1:]], 2)
-    gram, nodes, d_clouds, d_vectors = map(torch.from_numpy, outputs)
+    nodes = np.stack([counts[:, :1].repeat(m, 1), counts[:, 1:]], 2)
     if mix is not None:
-        d_clouds = d_clouds.view(clouds.shape)
-        d_vectors = d_vectors.view(m, *clouds.shape).transpose(0, 1)
-    return gram.to(vectors.dtype), d_clouds, d_vectors, nodes
+        d_clouds = d_clouds.reshape(clouds.shape)
+        d_vectors = d_vectors.reshape(m, *clouds.shape).swapaxes(0, 1)
+    results = map(torch.from_numpy, (d_clouds, d_vectors, nodes))
+    return torch.from_numpy(gram).to(vectors.dtype), *results
 
 
 def _add_up(parts: NDArray, axis: int, places: NDArray, size: int) -> NDArray:
+    """Sum the `parts` along `axis` into `size` totals. `places` says where each one goes."""
     values, shape = torch.from_numpy(parts), list(parts.shape)
     shape[axis] = size
     return values.new_zeros(shape).index_add_(axis, torch.from_numpy(places), values).numpy()

@@ -4,6 +4,9 @@ Channel 0 holds the density ``p``, and channel ``a + 1`` its rate of change ``q_
 ``a``. Both lack the normalizing constant. If `pull` is true, the kernel also pulls the gradient
 back from the nodes to the points.
 
+A tile stores its channels in pairs, called *planes*, since one wide vector holds a row of two
+channels. With 8 nodes a side, ``node >> 3`` is a node's tile and ``node & 7`` its place there.
+
 A nonzero `split` selects the Hellinger distance. The two channels then hold the densities of the
 points before that row and of the rest, and the integrand is the squared difference of their roots.
 """
@@ -48,7 +51,11 @@ _SMALL = 1e-12
 
 @inline
 def _number_tiles(first: Any, slots: Any, low: Any, box: Any, shape: Any, tile_size: int) -> int:
-    """Give each touched tile of `box` a place in the field; all others share place 0."""
+    """Allocate the tiles under the windows that begin at the nodes `first`, and count them.
+
+    `slots` receives the offsets of each window's tiles in the field. The job's box begins at the
+    tile `low` and has the sides `box`. Tiles outside it, or that no window touches, share offset 0.
+    """
     directory = zeros((box[0] * box[1] * box[2],), np.int64)
     (windows, spans), n_tiles = shape, 1
     for entry in range(len(first)):
@@ -80,7 +87,7 @@ def _number_tiles(first: Any, slots: Any, low: Any, box: Any, shape: Any, tile_s
 def _find_homes(first: NDArray, home: Any, sides: Any) -> tuple[NDArray, NDArray, NDArray]:
     """Group the entries by their first tile, which lies in a box of these `sides` from `home` on.
 
-    Returns each entry's group, each group's furthest first nodes, and the entries sorted by group.
+    Returns each entry's group, each group's highest first node, and the entries sorted by group.
     In that order, consecutive points touch the same tiles, which are still in the cache.
     """
     count, n_homes = len(first), 0
@@ -111,6 +118,7 @@ def _find_homes(first: NDArray, home: Any, sides: Any) -> tuple[NDArray, NDArray
 
 @inline
 def _channel(tile: Any, channel: int, n_rows: int) -> Any:
+    """Return a pointer to a channel's first row in a tile."""
     return advance(tile, (channel >> 1) * n_rows * WIDE + (channel & 1) * LANES)
 
 
@@ -228,14 +236,14 @@ def _visit(
     outputs: Any,
     gathering: bool,
 ) -> None:
-    """Spread all of a job's points, or gather them all."""
+    """Spread all of a job's points onto `field`, or gather their gradients into `outputs`."""
     (first, offset, homes, slots, order), (points, vectors) = placed, sources
     weights = stack(field, WEIGHTS_SIZE)
     cube, moments = stack(field, CUBE_SIZE), stack(field, CUBE_SIZE)
     dim = 1 + (shape[0][0] > 1) + (shape[0][1] > 1)  # This is a constant if `shape` is.
     plane_size = WIDE << 3 * (dim - 1)
     for index in order:
-        entry, point = np.uint64(index), np.uint64(points[index])  # These need no test of sign.
+        entry, point = np.uint64(index), np.uint64(points[index])  # Unsigned indices are quicker.
         start = (first[entry, 0] & 7, first[entry, 1] & 7, first[entry, 2] & 7)
         shift = (offset[entry, 0], offset[entry, 1], offset[entry, 2])
         under = advance(address(slots), homes[entry] * slots.shape[1])
@@ -252,27 +260,28 @@ def _visit(
 
 
 @inline
-def _run_job(job: int, inputs: Any, lattice: Any, jobs: Any, outputs: Any, pacing: Any) -> int:
-    """Place a job's points among the tiles, and take the steps that `pacing` asks for."""
+def _run_job(job: int, inputs: Any, lattice: Any, jobs: Any, outputs: Any) -> None:
+    """Place a job's points among the tiles, then spread, integrate and gather."""
     clouds, vectors, scales, mix, pull, split = inputs
     spacing, shape, table, max_bytes = lattice
     owners, bounds, sources, entries, lows, highs = jobs
     done, gram, powers, d_cloud, d_vectors = outputs
-    (step, stop, n_steps, kept), (windows, spans) = pacing, shape
+    windows, spans = shape
     _, m, _, dim = vectors.shape
     n_rows = 1 << 3 * (dim - 1)
     tile_size = (m // 2 + 1) * n_rows * WIDE
     owner, count = owners[job], bounds[job + 1] - bounds[job]
     points = entries[sources[job] : sources[job] + count]
     first, offset = zeros((count, 3), np.int64), zeros((count, 3), table.dtype)
-    # The box of the points' first tiles, and that of all tiles of the job.
+    # Two boxes of tiles, each as its lowest corner and its sides. The first holds the tiles in
+    # which the windows begin, and the second all tiles of the job.
     home, sides = stack(address(first), 3), stack(address(first), 3)
     low, box, volume = stack(address(first), 3), stack(address(first), 3), 1.0
     for axis in range(3):
         home[axis], sides[axis], low[axis], box[axis] = 0, 1, 0, 1
     for axis in range(3 - dim, 3):
         least, most = 2**62, -(2**62)
-        for entry in range(count):  # Grid.locate
+        for entry in range(count):  # This is `Grid.locate`.
             position = clouds[owner, points[entry], axis + dim - 3] / spacing
             position += PHASE + 1 - windows[axis] / 2
             node = math.floor(position)
@@ -283,20 +292,17 @@ def _run_job(job: int, inputs: Any, lattice: Any, jobs: Any, outputs: Any, pacin
         box[axis] = min((most >> 3) + spans[axis], highs[job, axis]) - low[axis]
         volume *= box[axis]
     if volume > _MAX_BOX:
-        return 0
+        return
     homes, furthest, order = _find_homes(first, home, sides)
     slots = zeros((len(furthest), spans[0] * spans[1] * spans[2]), np.int64)
     n_tiles = _number_tiles(furthest, slots, low, box, shape, tile_size)
     if n_tiles * tile_size * table.itemsize > max_bytes:
-        return 0
+        return
 
-    size = (n_tiles + 1) * tile_size
-    if n_steps > 1 and len(kept) == 0:
-        return size
-    memory = kept if n_steps > 1 else zeros((size,), table.dtype)
+    # One more tile at the end is scratch space for the ratios q / p.
+    memory = zeros(((n_tiles + 1) * tile_size,), table.dtype)
     field, ratios = address(memory), advance(address(memory), n_tiles * tile_size)
-    since, until = step * count // n_steps, stop * count // n_steps
-    placed = (first, offset, homes, slots, order[since:until])
+    placed = (first, offset, homes, slots, order)
     results = (d_cloud[bounds[job] :], d_vectors[:, bounds[job] :])
     given = (points, vectors[owner])
     # The coarse lattice's sizes are passed as constants, for which the compiler unrolls the loops.
@@ -305,43 +311,30 @@ def _run_job(job: int, inputs: Any, lattice: Any, jobs: Any, outputs: Any, pacin
         _visit(field, placed, unrolled, table, given, split, results, False)
     else:
         _visit(field, placed, shape, table, given, split, results, False)
-    if step < n_steps <= stop:
-        for index in range(tile_size):
-            field[index] = 0
-        totals, weights = (gram[job], powers[job], scales[owner]), mix[owner]
-        for tile in range(1, n_tiles):
-            here = advance(field, tile * tile_size)
-            if split:
-                _compare_tile(here, n_rows, totals[0], totals[1], weights[0, 0])
-            elif m == 1:  # As a constant, it removes the inner loops.
-                _integrate_tile(here, n_rows, 1, ratios, totals, weights, pull)
-            else:
-                _integrate_tile(here, n_rows, m, ratios, totals, weights, pull)
-    placed = (first, offset, homes, slots, order[max(since - count, 0) : max(until - count, 0)])
+    for index in range(tile_size):  # Tile 0 took what fell outside the job's box.
+        field[index] = 0
+    totals, weights = (gram[job], powers[job], scales[owner]), mix[owner]
+    for tile in range(1, n_tiles):
+        here = advance(field, tile * tile_size)
+        if split:
+            _compare_tile(here, n_rows, totals[0], totals[1], weights[0, 0])
+        elif m == 1:  # As a constant, it removes the inner loops.
+            _integrate_tile(here, n_rows, 1, ratios, totals, weights, pull)
+        else:
+            _integrate_tile(here, n_rows, m, ratios, totals, weights, pull)
     if pull and usual:
         _visit(field, placed, unrolled, table, given, split, results, True)
     elif pull:
         _visit(field, placed, shape, table, given, split, results, True)
-    # This last use keeps `memory` alive until here.
-    done[job] = len(memory) > 0 and stop >= n_steps * (1 + pull)
-    return 0
+    done[job] = len(memory) > 0  # This last use keeps `memory` alive until here.
 
 
 @kernel
-def run_jobs(
-    inputs: Any, lattice: Any, jobs: Any, outputs: Any, pacing: Any, begin: int, end: int
-) -> int:
+def run_jobs(inputs: Any, lattice: Any, jobs: Any, outputs: Any, begin: int, end: int) -> None:
     """Run the jobs `begin` to `end` of a `Jobs`, and mark those that fit in memory as done.
 
     `_fused._run` assembles the arguments. The outputs are, for each job, a Gram matrix and the sums
     of its scaled integrands and of their squares, and both gradients for each of its entries.
-
-    So that Ctrl-C is noticed, a job has ``2 n`` steps: n that spread its points, then n that gather
-    them. For ``pacing = (i, j, n, kept)``, this call takes those from i up to j. If n is above one,
-    the field lives in `kept` between calls, and a call with an empty `kept` only returns its size.
     """
-    size = 0
     for job in range(begin, end):
-        if not outputs[0][job]:
-            size = _run_job(job, inputs, lattice, jobs, outputs, pacing)
-    return size
+        _run_job(job, inputs, lattice, jobs, outputs)

@@ -30,16 +30,18 @@ from pointcloud_manifold.ops.runtime.simd import (
 MAX_ORDER = 6
 #: The longest stretch of whole tiles that a window may overlap, in nodes.
 MAX_STRETCH = 128
-#: The longest that one call of a kernel should take, as Python notices Ctrl-C only between calls.
-MAX_SECONDS = 0.3
 _DEGREES = MAX_ORDER + 1
+#: The numbers that one axis takes in a point's weights, and one row in a `window_table`.
 _AXIS = _DEGREES * MAX_STRETCH
 _TABLE = TILE + MAX_STRETCH
+#: The sizes of scratch arrays on the stack. A *square* is a cube that has been summed over one
+#: axis, and a *line* one that has been summed over two.
 _ROWS_SIZE = MAX_STRETCH // TILE * MAX_STRETCH
 WEIGHTS_SIZE = 3 * _AXIS
 _LINE_SIZE = _DEGREES * WIDE
 _SQUARE_SIZE = _DEGREES * _LINE_SIZE
 CUBE_SIZE = _DEGREES * _SQUARE_SIZE
+#: The Taylor coefficients of the exponential.
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(14))
 
 
@@ -96,13 +98,17 @@ def set_weights(
 
 @inline
 def _lane_weights(weights: Any, degree: int, tile: int) -> Any:
+    """Return the weights along the last axis within one tile, repeated for both channels."""
     narrow = load_narrow(weights, 2 * _AXIS + degree * MAX_STRETCH + tile * TILE)
     return join(narrow, narrow)
 
 
 @inline
 def _set_rows(rows: Any, slots: Any, start: Any, shape: Any, tile: int) -> None:
-    """List where the window's rows lie in the bottom plane of each layer of tiles."""
+    """List the offsets in the field of the window's rows, in one `tile` along the last axis.
+
+    A *layer* is one tile thick along the first axis. The offsets are those in its first plane.
+    """
     windows, spans = shape
     for layer in range(spans[0]):
         for step in range(windows[1]):

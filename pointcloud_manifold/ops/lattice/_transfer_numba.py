@@ -1,7 +1,5 @@
 """Spread and gather of any order, by Numba."""
 
-import functools
-import math
 from typing import Any
 
 import torch
@@ -11,7 +9,6 @@ from torch import Tensor
 from pointcloud_manifold.ops.lattice._grid import TILE, Tiles
 from pointcloud_manifold.ops.lattice._stencil import (
     CUBE_SIZE,
-    MAX_SECONDS,
     WEIGHTS_SIZE,
     at,
     gather_point,
@@ -36,6 +33,7 @@ def _transfer(
     begin: int,
     end: int,
 ) -> None:
+    """Add the `moments` of the points `begin` to `end` to `field`, or gather them from it."""
     first, offset, slots = placed
     order = moments.shape[2] - 1
     weights, cube = stack(address(field), WEIGHTS_SIZE), stack(address(field), CUBE_SIZE)
@@ -68,19 +66,7 @@ def _run(tiles: Tiles, field: Tensor, moments: Tensor, gathering: bool) -> None:
     # Points of one cloud share tiles, so only whole clouds can be spread side by side.
     size = 1 if gathering else len(moments) // tiles.n_clouds
     seconds = moments[..., 0, 0].numel() * grid.window**dim * 2e-10
-    n_jobs = len(moments) // size
-    # A long job is taken in steps, between which Python can notice Ctrl-C.
-    n_steps = math.ceil(seconds / n_jobs / MAX_SECONDS)
-
-    def take(step: int, begin: int, end: int) -> None:
-        if n_steps == 1:
-            _transfer(*args, begin * size, end * size)
-            return
-        for job in range(begin, end):
-            _transfer(*args, *(job * size + x * size // n_steps for x in (step, step + 1)))
-
-    for step in range(n_steps):
-        parallel_for(functools.partial(take, step), n_jobs, seconds / n_steps)
+    parallel_for(lambda i, j: _transfer(*args, i * size, j * size), len(moments) // size, seconds)
 
 
 def _in_pairs(tensor: Tensor) -> Tensor:

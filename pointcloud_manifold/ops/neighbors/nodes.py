@@ -33,8 +33,6 @@ from pointcloud_manifold.ops.runtime.threads import parallel_for
 _FAR = 1e6
 #: Below this squared distance, the sigmoid kernel's terms are treated as constant.
 _NEAR = 1e-10
-#: The most nodes of one anchor in one call of the kernel, so that Ctrl-C is noticed soon.
-_NODES_AT_ONCE = 2**11
 
 
 class Nodes(NamedTuple):
@@ -54,7 +52,10 @@ def fused_pass(
     vectors: Tensor,
     mix: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Be the `Form.kernel`, in float64. Without `anchors` the nodes move with the points."""
+    """Return the Gram matrices and their gradients as a `Form.kernel` does, summed in float64.
+
+    Without `anchors`, the points are the anchors, so the nodes move with them.
+    """
     n_clouds, m, n_points, dim = vectors.shape
     pull = mix is not None
     targets, points = (
@@ -68,12 +69,10 @@ def fused_pass(
     for rows, sources, padding in pairs:
         block = rows.numpy(), sources.contiguous().numpy(), (~padding).sum(1).numpy()
         n_groups = -(-sources.shape[1] // WIDE) * pull
-        for first in range(0, len(nodes.weights), _NODES_AT_ONCE):
-            offsets, weights = (x[first : first + _NODES_AT_ONCE] for x in nodes[:2])
-            parts = np.zeros((len(rows), m, m)), np.empty((len(rows), n_groups, m + 1, dim, WIDE))
-            task = functools.partial(_run, (offsets, weights, *nodes[2:]), inputs, block, parts)
-            parallel_for(task, len(rows), sources.numel() * (len(weights) + 4) * per_node)
-            _collect(block, parts, anchors is None, n_points, gram, gradients)
+        parts = np.zeros((len(rows), m, m)), np.empty((len(rows), n_groups, m + 1, dim, WIDE))
+        task = functools.partial(_run, tuple(nodes), inputs, block, parts)
+        parallel_for(task, len(rows), sources.numel() * (len(nodes.weights) + 4) * per_node)
+        _collect(block, parts, anchors is None, n_points, gram, gradients)
     both = torch.from_numpy(gradients).view(n_clouds, n_points * pull, m + 1, dim)
     d_vectors = both[:, :, 1:].transpose(1, 2).to(vectors.dtype).contiguous()
     return torch.from_numpy(gram).to(vectors.dtype), both[:, :, 0].contiguous(), d_vectors
@@ -87,6 +86,7 @@ def _total(vector: Any) -> float:
 
 @inline
 def _affine(channel: Any, z: Any, dim: int) -> Any:
+    """Return a channel's values at the offset `z`."""
     total = load(channel, dim * WIDE)
     for axis in range(dim):
         total += load(channel, axis * WIDE) * z[axis]
@@ -121,7 +121,11 @@ def _profile(squared: Any, sigmoid: bool) -> tuple[Any, Any, Any]:
 def _integrate(
     nodes: Any, work: Any, n_groups: int, m: int, dim: int, mix: Any, pull: bool, share: Any
 ) -> None:
-    """Sum over one anchor's nodes. If `pull`, also sum the gradients in the channels."""
+    """Add one anchor's nodes to `share`. If `pull`, also sum the gradients in the channels.
+
+    `work` is scratch space. For the present node, `kept` holds each group's s, ``-s' / r`` and
+    ``u . v_a``. `rates` holds the sums q_a, and `pulls` the form's derivatives in those.
+    """
     offsets, weights, sigmoid, power = nodes
     channels, d_channels, kept, rates, pulls = work
     size = (dim + 1) * WIDE

@@ -7,13 +7,14 @@ would start a full set of OpenMP threads of its own. Numba's thread pools are no
 they abort on concurrent calls or after a fork, or reset torch's thread count.
 """
 
+import contextvars
 import ctypes
 import functools
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -25,9 +26,9 @@ from pointcloud_manifold.ops.runtime import dispatch
 _MIN_SECONDS = 1e-4
 #: Several pieces for each thread even out the threads' loads.
 _MAX_PIECES_PER_THREAD = 8
-#: Python notices Ctrl-C only between pieces, so no piece should take longer than this.
+#: A piece takes at most about this long, unless it is one job: Ctrl-C cannot stop one that runs.
 _MAX_SECONDS = 0.1
-#: Work longer than this reports its progress.
+#: Work longer than this reports its progress, and runs while the calling thread waits for Ctrl-C.
 _LONG_SECONDS = 1.0
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -37,11 +38,12 @@ _OMP_PAUSE_SOFT = 1
 def parallel_for(task: Callable[[int, int], object], n_jobs: int, seconds: float) -> None:
     """Call ``task(start, stop)`` on ranges that together cover ``range(n_jobs)``.
 
-    `seconds` is a rough guess of the serial time: short work stays on the calling thread.
+    `seconds` is a rough guess of the serial time: short work stays on the calling thread. After
+    Ctrl-C, a long job may still be running, and writing its outputs, when this raises.
     """
-    openmp = _openmp()
-    n_threads = max(1, min(torch.get_num_threads(), n_jobs, int(seconds / _MIN_SECONDS)))
-    if n_threads == 1 and (seconds < _MAX_SECONDS or n_jobs < 2):
+    openmp, all_threads = _openmp(), torch.get_num_threads()
+    n_threads = max(1, min(all_threads, n_jobs, int(seconds / _MIN_SECONDS)))
+    if n_threads == 1 and seconds < _MAX_SECONDS:
         task(0, n_jobs)
         return
     per_thread = min(_MAX_PIECES_PER_THREAD, 1 + int(seconds / n_threads / (5 * _MIN_SECONDS)))
@@ -63,18 +65,38 @@ def parallel_for(task: Callable[[int, int], object], n_jobs: int, seconds: float
         except BaseException as error:  # An exception cannot pass through OpenMP's C frames.
             errors.append(error)
 
-    with progress("Computing", n_pieces) as bar:
+    def run_all() -> None:
         if n_threads == 1:
             work(None)
         elif openmp is not None:
             # Ask for all threads: OpenMP would end those that a smaller number leaves out.
-            openmp.GOMP_parallel(_Callback(work), None, torch.get_num_threads(), 0)
+            openmp.GOMP_parallel(_Callback(work), None, all_threads, 0)
         else:
             with ThreadPoolExecutor(n_threads - 1) as pool:
                 pool.map(work, range(n_threads - 1))
                 work(None)
+
+    with progress("Computing", n_pieces) as bar:
+        try:
+            if seconds > _LONG_SECONDS and threading.current_thread() is threading.main_thread():
+                _run_interruptibly(run_all)
+            else:
+                run_all()
+        except BaseException as error:
+            with lock:  # From here on, no piece is handed out and the bar is not drawn.
+                errors.append(error)
     if errors:
         raise errors[0]
+
+
+def _run_interruptibly(function: Callable[[], None]) -> None:
+    """Call `function` on a new thread. Ctrl-C cannot interrupt a kernel, but it ends this wait."""
+    runner = ThreadPoolExecutor(1)
+    future = runner.submit(contextvars.copy_context().run, function)
+    while not wait([future], _MAX_SECONDS).done:  # Windows cannot interrupt an endless wait.
+        pass
+    runner.shutdown()
+    future.result()
 
 
 def for_each[Job](
