@@ -20,10 +20,12 @@ from pointcloud_manifold.ops.runtime.simd import zeros
 #: Places within a cell are rounded to 2^4 phases. The smallest blocks have 2^2 cells a side.
 _PHASES, _BLOCK_SHIFT = 16, 6
 _TURNS = np.arange(_PHASES) * (2 * math.pi / _PHASES)
+#: Each row holds the real and imaginary parts of one phase, and of its square.
 _CIRCLE = np.exp(1j * np.outer(_TURNS, [1, 2])).view(float).astype(np.float32)
 #: A block has four sums for each axis (the phase and its square, real and imaginary), and a count.
 _COLUMNS = 13
-#: Blocks repeat after eight, and are numbered so that each run of eight forms a larger block.
+#: Space wraps around after eight blocks on each axis. Blocks are numbered in Morton order, with
+#: these bits for a place on one axis, so that each run of eight forms a block of the next size.
 _ORDER = np.array([0, 1, 8, 9, 64, 65, 72, 73])
 _SIZES, _BLOCKS = 4, 8**3
 #: Aligned points exceed random ones by this many standard deviations, and by this share of pairs.
@@ -35,7 +37,7 @@ def is_aligned(clouds: Tensor, spacing: float) -> NDArray:
     squares = np.zeros((len(clouds), _SIZES, _COLUMNS))
     _square_sums(clouds.contiguous().numpy(), _PHASES / spacing, squares)
     cosines = squares[..., :-1:2] + squares[..., 1::2] - clouds.shape[1]
-    cosines[:, :2, 1::2] *= 0
+    cosines[:, :2, 1::2] *= 0  # The squared phases count only in the two larger sizes.
     pairs = squares[..., -1:] - clouds.shape[1]
     aligned = (cosines > _DEVIATIONS * pairs**0.5 + 1) & (cosines > _SHARE * pairs)
     return np.asarray(aligned.any((1, 2)))
@@ -56,7 +58,7 @@ def _square_sums(clouds: NDArray, scale: float, squares: NDArray) -> None:
             for column in range(_COLUMNS - 1):
                 row[column] += _CIRCLE[phases[column >> 2], column & 3]
             row[_COLUMNS - 1] += 1
-        for size in range(_SIZES):
+        for size in range(_SIZES):  # Empty each block into the next larger one.
             for block in range(len(sums) >> 3 * size):
                 for column in range(_COLUMNS if sums[block, _COLUMNS - 1] else 0):
                     value, sums[block, column] = sums[block, column], 0

@@ -15,6 +15,7 @@ def cover(points: Tensor, width: float, reach: float) -> Tensor:
     cells = label_rows((points / width).round().long())[0]
     most = math.floor(reach / width + 0.5)
     steps = torch.arange(-most, most + 1, device=points.device)[:, None]
+    # Widen the occupied cells along one axis at a time, and then drop those that are too far.
     for axis in torch.eye(points.shape[1], dtype=torch.int64, device=points.device):
         cells = label_rows((cells[:, None] + steps * axis).flatten(0, 1))[0]
     centres = cells.to(points.dtype) * width

@@ -52,6 +52,7 @@ def hellinger_with_nodes(
     both: Tensor, split: int, grid: Grid, dtype: torch.dtype | None
 ) -> tuple[Tensor, ...]:
     """Return `squared_hellinger` and, on the CPU, the second result of `gram`."""
+    # The masses take the place of a direction, so that the metric's `Form` serves here too.
     vectors = masses(both, split).to(dtype).expand(len(both), 1, -1, -1)
     sums, *nodes = _form(both, grid, split).gram(both, vectors)
     return sums.flatten() * (grid.weight(1, both.shape[2]) / 2), *nodes
@@ -96,7 +97,10 @@ def _on_device(
 def _in_torch(
     grid: Grid, hellinger: bool, pull: bool, clouds: Tensor, vectors: Tensor
 ) -> tuple[Tensor, ...]:
-    """Be the `DeviceForm.kernel` in plain torch, with room for all tiles that may be touched."""
+    """Compute a `DeviceForm.kernel` in plain torch.
+
+    It allocates the most tiles that the points could touch, so that it never waits for the device.
+    """
     (n_clouds, n_points, dim), m, parts = clouds.shape, vectors.shape[1], []
     clouds, vectors = clouds.repeat_interleave(m, 0), vectors.flatten(0, 1)[:, None]
     n_nodes = n_points * math.prod(grid.spans(dim)) * TILE**dim
@@ -152,6 +156,7 @@ def _fields(grid: Grid, clouds: Tensor, vectors: Tensor) -> tuple[Tiles, Tensor,
 
 
 def _gram(grid: Grid, clouds: Tensor, vectors: Tensor) -> Tensor:
+    """Return the sums of ``q_a q_b / p`` over the nodes."""
     tiles, q, ratios = _fields(grid, clouds, vectors)
     # Only the CPU brings several directions here, so TF32 never rounds the matrix product.
     products = (ratios * q).sum(2, keepdim=True) if q.shape[1] == 1 else ratios @ q.mT
@@ -160,11 +165,13 @@ def _gram(grid: Grid, clouds: Tensor, vectors: Tensor) -> Tensor:
 
 
 def _apply(grid: Grid, clouds: Tensor, vectors: Tensor) -> Tensor:
+    """Return ``H v``, which is ``q / p`` gathered with the first derivatives of each kernel."""
     tiles, _, ratios = _fields(grid, clouds, vectors)
     return _first_order(gather(clouds, tiles, ratios, 1), clouds)
 
 
 def _hellinger(grid: Grid, both: Tensor, weights: Tensor) -> Tensor:
+    """Return the sum of ``(sqrt p - sqrt q)^2`` over the nodes. `weights` are the `masses`."""
     tiles = Tiles.under(both, grid, weights.dtype)
     densities = spread(both, tiles, weights.reshape(-1, 2, 1, 1, 1))
     return tiles.by_cloud(squared_gap(*densities.unbind(1)).sum(1))[:, None, None]

@@ -25,6 +25,7 @@ def matrix(clouds: Tensor, grid: Grid, frame: Tensor, dtype: torch.dtype) -> Ten
     n_clouds, n_points, dim = clouds.shape
     size, points = n_points * dim, clouds.flatten(0, 1)
     first, offset = grid.locate(points)
+    # `locate` detaches the points. Adding this zero gives the offsets their gradient back.
     offset = offset + (points - points.detach())
     total = clouds.new_zeros(n_clouds * size * size, dtype=dtype)
     axes = torch.arange(dim, device=clouds.device)
@@ -32,7 +33,8 @@ def matrix(clouds: Tensor, grid: Grid, frame: Tensor, dtype: torch.dtype) -> Ten
     reach = math.sqrt(dim) * grid.window * grid.spacing
     for i, near, padding in Pairs(clouds, clouds, reach, plane // 8 + 1, plane * grid.window):
         meet = ((first[near] - first[i, None]).abs() < grid.window).all(2) & ~padding
-        # Of a pair's two blocks one is computed, chosen so that each point has about half.
+        # The blocks (i, j) and (j, i) are transposes, so only one is computed. The parity of i - j
+        # decides which, so that each point computes about half of its blocks.
         own = meet & ((near <= i[:, None]) == ((near - i[:, None]) % 2 == 0))
         (near, real), (j, computed) = _compact(near, meet), _compact(near, own)
         function = functools.partial(_blocks, grid, first, i, near, real, j)
@@ -52,7 +54,7 @@ def matrix(clouds: Tensor, grid: Grid, frame: Tensor, dtype: torch.dtype) -> Ten
 
 
 def _compact(rows: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """Move the `chosen` entries of each row to its front. Return them, and where they stand."""
+    """Move the `chosen` entries of each row to its front. Return the rows, and a mask of those."""
     counts = chosen.sum(1, keepdim=True)
     real = torch.arange(int(counts.max()), device=rows.device) < counts
     return rows[:, : real.shape[1]].masked_scatter(real, rows[chosen]), real
@@ -89,5 +91,6 @@ def _blocks(
         moments = factor @ moments.view(*j.shape, -1, window).mT
     moments = moments.view(*j.shape, -1)
     units = 3 ** torch.arange(dim - 1, -1, -1, device=offset.device)
+    # u_j is u_i plus the gap between both points, so u_i u_j' needs only powers of u_i.
     gaps = u_j[..., 0] - u[..., 0]
     return moments[..., units[:, None] + units] + moments[..., units, None] * gaps[:, :, None]

@@ -24,7 +24,10 @@ def _implementation(clouds: Tensor, order: int) -> ModuleType:
 
 
 def force(clouds: Tensor, moments: Tensor, higher: Tensor) -> Tensor:
-    """Differentiate ``<field, spread(moments)>`` in the points, given the field's moments."""
+    """Return the gradient of ``<field, spread(moments)>`` in the points.
+
+    `higher` is the field, gathered at an order one above that of `moments`.
+    """
     raised = [higher[:, :, 1:, :-1, :-1], higher[:, :, :-1, 1:, :-1], higher[:, :, :-1, :-1, 1:]]
     columns = [(moments * each).sum((1, 2, 3, 4)) for each in raised[-clouds.shape[-1] :]]
     return torch.stack(columns, -1).view(clouds.shape).to(clouds.dtype)

@@ -26,8 +26,7 @@ class Form:
     #: results ``(B, m, ...)`` are diagnostics, which `gram` and `apply` pass on.
     kernel: Callable[..., tuple[Tensor, ...]]
     gram_definition: Definition
-    #: None if `apply` is never differentiated twice.
-    apply_definition: Any = None
+    apply_definition: Definition
     #: The most directions that the kernel is given by `gram`, and by `apply`.
     max_gram: int = 1
     max_apply: int = 2**10
