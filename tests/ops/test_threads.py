@@ -67,5 +67,6 @@ def test_ctrl_c_does_not_wait_for_a_long_job_and_starts_no_more():
         may_end.set()
     for thread in set(threading.enumerate()) - others:
         if not thread.daemon:  # OpenMP's threads are listed as daemons, and cannot be joined.
-            thread.join()
+            thread.join(30)
+            assert not thread.is_alive()
     assert len(started) <= 2

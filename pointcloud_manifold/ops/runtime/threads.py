@@ -92,9 +92,13 @@ def parallel_for(task: Callable[[int, int], object], n_jobs: int, seconds: float
 def _run_interruptibly(function: Callable[[], None]) -> None:
     """Call `function` on a new thread. Ctrl-C cannot interrupt a kernel, but it ends this wait."""
     runner = ThreadPoolExecutor(1)
-    future = runner.submit(contextvars.copy_context().run, function)
-    while not wait([future], _MAX_SECONDS).done:  # Windows cannot interrupt an endless wait.
-        pass
+    try:
+        future = runner.submit(contextvars.copy_context().run, function)
+        while not wait([future], _MAX_SECONDS).done:  # Windows cannot interrupt an endless wait.
+            pass
+    except BaseException:
+        runner.shutdown(wait=False)  # The thread ends when `function` returns.
+        raise
     runner.shutdown()
     future.result()
 
