@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pointcloud_manifold.ops.runtime.jit import inline, jit
-from pointcloud_manifold.ops.runtime.simd import WIDE, address, advance, full, load, store
+from pointcloud_manifold.ops.runtime.simd import WIDE, address, advance, full, load, store, zeros
 from pointcloud_manifold.ops.runtime.simd_integer import (
     add_pair_products,
     bits_at_most,
@@ -29,8 +29,8 @@ _LENGTH = 32_000.0
 def round_weights(weight: np.ndarray) -> np.ndarray:
     """Return finite weights ``(C, F)`` as int16 pairs, ``(C / 16, F / 2, 16)`` in int32."""
     n_channels, width = weight.shape
-    panels = np.zeros((-(-n_channels // _PANEL), -(-width // 2), _PANEL), np.int32)
-    rounded = np.zeros(2 * panels.shape[1], np.int16)
+    panels = zeros((-(-n_channels // _PANEL), -(-width // 2), _PANEL), np.int32)
+    rounded = zeros((2 * panels.shape[1],), np.int16)
     pairs = rounded.view(np.int32)
     for c in range(n_channels):
         squared = 0.0
@@ -49,11 +49,12 @@ def round_weights(weight: np.ndarray) -> np.ndarray:
 def _round_points(points: np.ndarray, rounded: np.ndarray) -> bool:
     """Write the int16 form of `points`, or return False if their spread is not finite or near 0."""
     n_points, width = points.shape
-    mean = np.zeros(width, np.float32)
+    mean = zeros((width,), np.float32)
     for i in range(n_points):
         for f in range(width):
             mean[f] += points[i, f]
-    mean /= n_points
+    for f in range(width):
+        mean[f] /= n_points
     largest = total = np.float32(0)
     for i in range(n_points):
         squared = np.float32(0)
@@ -94,11 +95,11 @@ def pool_screened(
     """Write the maxima of ``points @ weight.T`` and their rows. Return False if rounding fails."""
     n_points, width = points.shape
     n_rows, n_pairs = n_points + -n_points % _ROWS, panels.shape[1]
-    rounded = np.zeros((n_rows, 2 * n_pairs), np.int16)
+    rounded = zeros((n_rows, 2 * n_pairs), np.int16)
     if not _round_points(points, rounded):
         return False
-    pairs, scores = rounded.view(np.int32), np.empty((n_rows, _PANEL), np.int32)
-    floors = np.empty(_PANEL, np.int32)
+    pairs, scores = rounded.view(np.int32), zeros((n_rows, _PANEL), np.int32)
+    floors = zeros((_PANEL,), np.int32)
     margin = np.int32(2.1 * (np.sqrt(width) * _LENGTH + width / 4))  # 0.1 for the floats' rounding
     best[:], winners[:] = -np.inf, 0
     for index in range(len(panels)):
@@ -107,7 +108,8 @@ def pool_screened(
         for i in range(1, n_points):
             highest = most(highest, load(address(scores), i * _PANEL))
         store(address(floors), 0, highest)
-        floors -= margin
+        for lane in range(_PANEL):
+            floors[lane] -= margin
         floor, first = load(address(floors), 0), index * _PANEL
         present = (1 << min(_PANEL, len(weight) - first)) - 1
         for i in range(n_points):
