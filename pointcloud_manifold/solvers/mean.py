@@ -17,6 +17,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import Bar, progress
 from pointcloud_manifold.solvers.boundary_value import graph
 from pointcloud_manifold.solvers.boundary_value.ends import polish, velocity
 from pointcloud_manifold.solvers.boundary_value.energy import StarEnergy
@@ -42,8 +43,13 @@ from pointcloud_manifold.solvers.result import ConvergenceError
 
 #: The most times in a row that the centre is moved and its rows are paired again.
 _PAIRING_ROUNDS = 10
+#: Pairings are not settling if one changes no fewer coordinates than the one before, and at least
+#: this share and this number of them. Fewer changes often end by chance.
+_MANY_SHARE, _MANY_CHANGES = 0.1, 64
 #: The most times that the logarithms of clouds are solved.
 _LOG_ROUNDS = 6
+#: The progress bar expects the star to be relaxed this many times, or once more than it was.
+_USUAL_ROUNDS = 4
 #: A first guess outside the domain moves towards the points in steps of one part in this many.
 _DOMAIN_STEPS = 8
 #: A latent mean is accepted when a finer grid moves it by this many `rtol` of the points' spread.
@@ -108,11 +114,15 @@ class _Star:
     weights: Tensor
     rtol: float
     budget: Tensor | int
+    bar: Bar
     #: L-BFGS stops when its next step would gain less than this many ``rtol**2`` of the energy.
     tolerance: float = 1 / 8
+    #: How many of the last relaxations in a row gave up on a pairing that would not settle.
+    n_unsettled: int = 0
 
     def relax(self, paths: Tensor, stall: float, patience: int = 3, first: bool = False) -> Tensor:
         """Move the centre and the paths, until their rows are paired as the solver would."""
+        changed, many = math.inf, max(_MANY_CHANGES, _MANY_SHARE * paths[:, -1].numel())
         for _ in range(_PAIRING_ROUNDS):
             limits = Limits(self.tolerance * self.rtol**2, stall, patience, self.budget)
             found = StarEnergy(self.metric, paths, self.weights).minimize(limits, first)
@@ -121,10 +131,14 @@ class _Star:
                 cause = "still falling at max_iterations" if self.budget <= 0 else "NaN or infinite"
                 raise _failure(f"its energy was {cause}", paths[0, 0])
             ends = _paired(self.metric, paths[0, 0], paths[:, -1])[:, 1:]
-            if ends.equal(paths[:, -1:]):
-                break
+            before, changed = changed, int((ends != paths[:, -1:]).sum())
             paths = paths + even_times(paths)[..., None] * (ends - paths[:, -1:])
             paths[:, -1:] = ends
+            if (unsettled := changed >= max(before, many)) or not changed:
+                break
+        self.n_unsettled = self.n_unsettled + 1 if unsettled else 0
+        self.bar.total = max(self.bar.total, self.bar.done + 2)
+        self.bar.update()
         return paths
 
 
@@ -141,11 +155,12 @@ def _find_mean(metric: Metric, points: Tensor, weights: Tensor, solver: Solver) 
     # One variant of the metric must serve all paths: take the one that suits most of them.
     masks, variants = zip(*metric.suited_to(*pairs.unbind(1)), strict=True)
     variant = variants[int(torch.stack(masks).sum(1).argmax())]
-    star = _Star(variant, weights, solver.rtol or variant.rtol, solver.max_iterations)
-    paths = first_paths(variant, pairs)
-    if isinstance(metric, PullbackMetric):
-        return _refine_grid(star, star.relax(paths, 10 * star.rtol, first=True), solver)
-    return _cancel_logs(metric, star, star.relax(paths, star.rtol / 10, first=True), solver)
+    with progress("Frechet mean", _USUAL_ROUNDS) as bar:
+        star = _Star(variant, weights, solver.rtol or variant.rtol, solver.max_iterations, bar)
+        paths = first_paths(variant, pairs)
+        if isinstance(metric, PullbackMetric):
+            return _refine_grid(star, star.relax(paths, 10 * star.rtol, first=True), solver)
+        return _cancel_logs(metric, star, star.relax(paths, star.rtol / 10, first=True), solver)
 
 
 def _follow_logs(metric: Metric, pairs: Tensor, weights: Tensor, solver: GridSolver) -> Tensor:
@@ -165,7 +180,8 @@ def _cancel_logs(metric: Metric, star: _Star, paths: Tensor, solver: SecantSolve
     """Return a cloud at which the mean of the logarithms is within `rtol` of their typical norm.
 
     A logarithm jumps where the pairing of rows changes, so there may be no such cloud nearby. Then
-    the result is the one that came closest.
+    the result is the one that came closest. The search ends early if the pairing twice in a row
+    shows no sign of settling, since further rounds then come hardly any closer.
     """
     best, least = paths[0, 0], math.inf
     for remaining in reversed(range(_LOG_ROUNDS)):
@@ -179,7 +195,7 @@ def _cancel_logs(metric: Metric, star: _Star, paths: Tensor, solver: SecantSolve
         drift = float(metric.gram(centre[None], (star.weights @ logs)[None, None]))
         allowed = star.rtol**2 * (star.weights @ result.length.square())
         best, least = (centre, drift) if drift < least else (best, least)
-        if drift <= allowed or not remaining:
+        if drift <= allowed or not remaining or star.n_unsettled > 1:
             break
         if drift <= 4 * allowed:  # So little is left to gain that L-BFGS would not take a step.
             star.tolerance /= 8
