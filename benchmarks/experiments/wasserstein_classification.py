@@ -163,7 +163,7 @@ def headline(args):
 
 
 def variants(args):
-    turning = {"n_points": 0.5, "stretch": [0.7, 1.3], "jitter": 0.01, "rotate": True}
+    turning = {"n_points": 1 / 3, "stretch": [0.55, 1.45], "jitter": 0.01, "rotate": True}
     changes = {
         "no head": {"projection_head": False},
         "turned views": {"augmentation": turning},

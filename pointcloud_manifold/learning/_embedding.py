@@ -64,8 +64,8 @@ class WassersteinEmbedding(CodeEstimator):
         Whether :meth:`fit` uses its labels, to pull the codes of each class together.
     augmentation : pointcloud_manifold.nn.Augmentation, optional
         Makes the views, in the data's units. By default it jitters by 0.01 of the clouds' mean
-        radius. Unless there is a decoder, it also stretches each axis by 0.7 to 1.3 and, for the
-        "mlp" encoder, keeps half of the points.
+        radius. Unless there is a decoder, it also stretches each axis by 0.55 to 1.45 and, for the
+        "mlp" encoder, keeps a third of the points.
     projection_head : bool, default=True
         Whether a network with one hidden layer lies between the codes and the loss. Without it, as
         in the paper, the codes' own entries are the atoms.
@@ -80,7 +80,7 @@ class WassersteinEmbedding(CodeEstimator):
         Of that decoder.
     encoder, decoder : torch.nn.Module, optional
         Replace either network, as for :class:`PointCloudAutoencoder`.
-    batch_size : int, default=32
+    batch_size : int, default=64
         The number of clouds in a step, on all ranks together. Each has two views. At least 2.
     learning_rate : float, default=0.005
     n_turns : int, default=1
@@ -129,7 +129,11 @@ class WassersteinEmbedding(CodeEstimator):
     _FILE_KIND = "saved WassersteinEmbedding"
     _SPEC = EmbeddingSpec
     _CURVES = CodeEstimator._CURVES | {"chamfer": "chamfer_curve_"}
-    _EARLIER_SETTINGS: ClassVar[dict[str, Any]] = {"projection_head": False, "earlier_views": True}
+    _EARLIER_SETTINGS: ClassVar[dict[str, Any]] = {
+        "projection_head": False,
+        "earlier_views": True,
+        "batch_size": 32,
+    }
 
     chamfer_curve_: np.ndarray | None
 
@@ -155,7 +159,7 @@ class WassersteinEmbedding(CodeEstimator):
         warm_start: bool = False,
         n_steps: int = DEFAULT_STEPS,
         n_epochs: int | None = None,
-        batch_size: int = 32,
+        batch_size: int = 64,
         learning_rate: float = 5e-3,
         schedule: str = "linear",
         betas: Sequence[float] = (0.9, 0.99),

@@ -97,8 +97,8 @@ def test_labels_count_only_if_supervised_and_stay_with_their_clouds():
 @pytest.mark.parametrize(
     ("settings", "views"),
     [
-        ({}, {"stretch": (0.7, 1.3), "n_points": 12}),
-        ({"architecture": "foldingnet"}, {"stretch": (0.7, 1.3)}),
+        ({}, {"stretch": (0.55, 1.45), "n_points": 8}),
+        ({"architecture": "foldingnet"}, {"stretch": (0.55, 1.45)}),
         ({"reconstruction_weight": 0.5}, {}),
     ],
     ids=str,

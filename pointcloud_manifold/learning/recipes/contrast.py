@@ -13,6 +13,8 @@ from pointcloud_manifold.nn import Augmentation, ContrastiveLoss, SharedMLPEncod
 
 #: The noise of the default views, in units of the clouds' mean radius.
 _JITTER = 0.01
+#: Their range of factors for each axis. Milder ones gave worse codes on ModelNet40.
+_STRETCH = (0.55, 1.45)
 
 
 class Contrast(Objective):
@@ -91,8 +93,8 @@ def default_views(radius: float, encoder: nn.Module, has_decoder: bool) -> Augme
     """
     if has_decoder:
         return Augmentation(rotate=False, jitter=_JITTER * radius)
-    share = 0.5 if isinstance(encoder, SharedMLPEncoder) else None
-    return Augmentation(rotate=False, jitter=_JITTER * radius, n_points=share, stretch=(0.7, 1.3))
+    share = 1 / 3 if isinstance(encoder, SharedMLPEncoder) else None
+    return Augmentation(rotate=False, jitter=_JITTER * radius, n_points=share, stretch=_STRETCH)
 
 
 def earlier_views(radius: float, dim: int, up_axis: int) -> Augmentation:
