@@ -57,11 +57,9 @@ class Loop:
         self._objective, self._monitor, self.n_done = objective.train(), monitor, 0
         held_back = set(objective.held_back)
         others = [x for x in objective.parameters() if x.requires_grad and x not in held_back]
+        groups: list[dict[str, Any]] = [{"params": others}, {"params": objective.held_back}]
         self._adam = torch.optim.Adam(
-            [{"params": others}, {"params": objective.held_back}],
-            betas=run.config.betas,
-            weight_decay=run.config.weight_decay,
-            fused=True,
+            groups, betas=run.config.betas, weight_decay=run.config.weight_decay, fused=True
         )
         self.curves: Curves = {}
 

@@ -154,7 +154,8 @@ class CheckedClouds:
         known = np.flatnonzero(~np.isnan(self._widths))
         widths = self._widths[known]
         self._narrowest, self._widest = widths.min(), widths.max()
-        check_alike(widths, lambda i: f"{self.source.name}[{self.source.index_of(known[i])}]")
+        name, index_of = self.source.name, self.source.index_of
+        check_alike(widths, lambda position: f"{name}[{index_of(int(known[position]))}]")
 
     def _stack(self, items: Items) -> Batch:
         """Join the clouds, after drawing `n_points` from each that has another number."""
