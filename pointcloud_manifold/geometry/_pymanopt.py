@@ -27,7 +27,7 @@ from pointcloud_manifold.geometry._metric import native_metric
 from pointcloud_manifold.geometry._space import OpenSpace
 from pointcloud_manifold.solvers.curvature import connection_transposed
 from pointcloud_manifold.solvers.inverse import MIN_EIGENVALUE_RATIO, Inverse
-from pointcloud_manifold.solvers.linear import RESIDUAL, eigenvalue_bound
+from pointcloud_manifold.solvers.linear import RESIDUAL, dot, eigenvalue_bound
 
 #: A step out of a decoder's domain is halved up to this many times.
 _MAX_HALVINGS = 60
@@ -120,10 +120,14 @@ class _DampedMetric:
     def gram(self, points: Tensor, vectors: Tensor) -> Tensor:
         if self.max_eigenvalue is None:
             return vectors @ self.matrix(points) @ vectors.mT
-        if not points.requires_grad and (product := self._kept_operator(points)):
-            return vectors @ torch.stack([product(x) for x in vectors.unbind(1)], 2)
         shift = self.damping * self.max_eigenvalue
         return self.core.gram(points, vectors) + shift * vectors @ vectors.mT
+
+    def inner_product(self, points: Tensor, a: Tensor, b: Tensor) -> float:
+        """Return ``a' M b`` at one point, from the `operator` there if it is at hand."""
+        if product := self._kept_operator(points):
+            return dot(a, product(b)).item()
+        return self.gram(points, torch.stack([a] if a is b else [a, b], 1))[0, 0, -1].item()
 
     def apply(self, points: Tensor, vectors: Tensor) -> Tensor:
         return self.operator(points, 1)(vectors)
@@ -202,7 +206,7 @@ class PymanoptManifold(Manifold):
             return np.float64(math.nan)
         points, *rows = self._rows(point=point, **vectors)
         # pymanopt divides by this value, and a Python float would raise where it is zero.
-        return np.float64(self._damped.gram(points, torch.stack(rows, 1))[0, 0, -1].item())
+        return np.float64(self._damped.inner_product(points, rows[0], rows[-1]))
 
     def norm(self, point: Any, tangent_vector: Any) -> np.float64:
         """Return ``sqrt(v' M v)``."""

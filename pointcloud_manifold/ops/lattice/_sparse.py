@@ -11,7 +11,7 @@ import math
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import bsr_array, csr_array
+from scipy.sparse import bsr_array, sparray
 from torch import Tensor
 
 from pointcloud_manifold.ops.lattice._grid import Grid
@@ -73,7 +73,7 @@ class SparseMatrix:
 
     def gram(self, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the directions ``(B, m, n, D)``."""
-        rows, lower = vectors.detach().flatten(2).double(), self._compressed
+        rows, lower = vectors.detach().flatten(2).double(), self._halves[0]
         columns = rows.mT.flatten(0, 1).numpy()
         images = np.empty(columns.shape)
 
@@ -86,14 +86,15 @@ class SparseMatrix:
 
     def apply(self, vectors: Tensor) -> Tensor:
         """Return ``H v`` for one direction ``(B, n, D)`` at each cloud."""
-        flat = vectors.detach().double().flatten().numpy()
-        images = self._compressed @ flat + self._compressed.T @ flat
+        flat, (lower, upper) = vectors.detach().double().flatten().numpy(), self._halves
+        images = lower @ flat + upper @ flat
         return torch.from_numpy(images).view(vectors.shape).to(vectors.dtype)
 
     @functools.cached_property
-    def _compressed(self) -> csr_array:
-        """L by single entries, which SciPy multiplies faster than small blocks."""
-        return bsr_array(self._lower[::-1], shape=(math.prod(self._shape),) * 2).tocsr()
+    def _halves(self) -> tuple[sparray, sparray]:
+        """L and L' by single entries, which SciPy multiplies faster than small blocks."""
+        lower = bsr_array(self._lower[::-1], shape=(math.prod(self._shape),) * 2).tocsr()
+        return lower, lower.T
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         """Return H, of shape ``(B, n D, n D)``."""

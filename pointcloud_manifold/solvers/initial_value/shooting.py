@@ -33,8 +33,8 @@ _PATIENCE = 32, 256
 #: From this many steps on, it is also given up if its error, extrapolated to `MAX_STEPS`, stays
 #: above the tolerance. Over kinks, that assumes first order from the second number on.
 _TELLING_STEPS, _ASYMPTOTIC_STEPS = 256, 1024
-#: Two step sizes can agree by chance, so the previous error must be within this many tolerances.
-_PREVIOUS_SLACK = 5
+#: Two results can agree by chance, so the gap of a cruder pair must be within this many tolerances.
+_SLACK = 5
 #: The relative size of the finite difference in the backward pass.
 _DIFFERENCE = 1e-2
 
@@ -47,7 +47,7 @@ def _refine(
     rows, speeds = torch.arange(len(starts), device=starts.device), norm(metric, starts, velocities)
     patience = min(max(MAX_STEPS // starts.shape[1], _PATIENCE[0]), _PATIENCE[1])
     previous, had_diverged = torch.zeros_like(speeds), torch.zeros_like(speeds, dtype=torch.bool)
-    parts = []
+    parts, estimate = [], torch.full_like(starts, torch.nan)
     with progress("Following geodesics", 8 * _FIRST_STEPS) as bar:
         levels = doublings(bar, _FIRST_STEPS)
         coarse = integrate(metric, starts, velocities, next(levels))
@@ -55,11 +55,19 @@ def _refine(
         for n_steps in levels:
             fine = integrate(metric, starts[rows], velocities[rows], n_steps)
             gaps, taken = fine.at(coarse.times) - coarse.nodes, fine.count_steps()
-            finite, error = gaps[:, -1].sum(1).isfinite(), torch.full_like(previous, torch.inf)
-            error[finite] = norm(metric, fine.nodes[finite, -1], gaps[finite, -1])
+            extrapolated = Shot(  # Richardson extrapolation, for a method of second order
+                fine.nodes + interpolate(gaps, locate(coarse.times, fine.times)) / 3,
+                fine.times,
+                fine.velocity + (fine.velocity - coarse.velocity) / 3,
+                fine.momentum + (fine.momentum - coarse.momentum) / 3,
+            )
+            error = _distance(metric, fine.nodes[:, -1], coarse.nodes[:, -1])
+            drift = _distance(metric, extrapolated.nodes[:, -1], estimate)
             # While the steps are few, a tighter tolerance costs little.
             allowed = rtol * min(1, max(0.3, n_steps / 128)) * speeds[rows]
-            done = (error <= allowed) & (previous <= _PREVIOUS_SLACK * allowed)
+            done = (error <= allowed) & (previous <= _SLACK * allowed)
+            # Where the metric is smooth, two extrapolations agree sooner than two integrations.
+            done |= (2 * drift <= allowed) & (error <= _SLACK * allowed)
             diverged = error > speeds[rows].maximum(allowed)
             # Where the metric fades away, distant ends look close. But then the path is too short.
             lengths = measure(metric, fine.nodes[done], 1).sum(1)
@@ -68,23 +76,25 @@ def _refine(
             both_nan = fine.nodes[:, -1, 0].isnan() & coarse.nodes[:, -1, 0].isnan()
             failed = (diverged & had_diverged | both_nan) & (taken >= patience)
             order = 1 if integrate is roll and n_steps >= _ASYMPTOTIC_STEPS else 2
-            at_limit = error * (taken / MAX_STEPS) ** order
-            failed |= finite & (taken >= _TELLING_STEPS) & (at_limit > rtol * speeds[rows])
+            at_limit = error.nan_to_num(0.0, 0.0) * (taken / MAX_STEPS) ** order
+            failed |= (taken >= _TELLING_STEPS) & (at_limit > rtol * speeds[rows])
             _give_up_if(failed | ~done & _cannot_be_refined(fine), fine, len(starts), rtol)
-            extrapolated = Shot(  # Richardson extrapolation, for a method of second order
-                fine.nodes + interpolate(gaps, locate(coarse.times, fine.times)) / 3,
-                fine.times,
-                fine.velocity + (fine.velocity - coarse.velocity) / 3,
-                fine.momentum + (fine.momentum - coarse.momentum) / 3,
-            )
             finished, left = done.nonzero()[:, 0], (~done).nonzero()[:, 0]
             parts.append((rows[finished], extrapolated.select(finished)))
             if len(left) == 0:
                 break
             bar.total = expected_steps(n_steps, error / allowed)
-            rows, coarse = rows[left], fine.select(left)
+            rows, coarse, estimate = rows[left], fine.select(left), extrapolated.nodes[left, -1]
             previous, had_diverged = error[left], diverged[left]
     return parts
+
+
+def _distance(metric: Metric, points: Tensor, others: Tensor) -> Tensor:
+    """Return the distances ``(B,)`` between nearby points; infinite if either is not finite."""
+    gaps = others - points
+    finite, distances = gaps.sum(1).isfinite(), torch.full_like(gaps[:, 0], torch.inf)
+    distances[finite] = norm(metric, points[finite], gaps[finite])
+    return distances
 
 
 def _cannot_be_refined(shot: Shot) -> Tensor:
