@@ -192,3 +192,22 @@ class EuclideanForm:
     def apply(self, cloud: Tensor, vectors: Tensor) -> Tensor:
         """See `FisherForm.apply`."""
         return vectors
+
+
+class WideForm(NamedTuple):
+    """A form that sums in the widest float, whatever the precision of the decoder's clouds.
+
+    Rounding the sums would blur a pull-back's eigenvalues by epsilon times the largest one.
+    Rounding only the Jacobian blurs their square roots by as much, which is far less.
+    """
+
+    form: FisherForm | EuclideanForm
+
+    def fixed(self, rtol: float = 1.0, strict: bool = False) -> "WideForm":
+        """See `FisherForm.fixed`."""
+        return WideForm(self.form.fixed(rtol, strict))
+
+    def gram(self, cloud: Tensor, vectors: Tensor) -> Tensor:
+        """See `FisherForm.gram`."""
+        dtype = dispatch.widest_float(cloud.device)
+        return self.form.gram(cloud.to(dtype), vectors.to(dtype))

@@ -1,5 +1,6 @@
 """geomstats' methods for the connection, the curvature, the cometric and the volume."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from pointcloud_manifold._limits import check_size
 from pointcloud_manifold._validation import as_shaped, as_tensor
+from pointcloud_manifold.fisher.form import WideForm
 from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import Array, Batch, widen, with_autograd
 from pointcloud_manifold.geometry._metric import TensorMetric
@@ -16,7 +18,6 @@ from pointcloud_manifold.ops.runtime.chunks import map_chunks
 from pointcloud_manifold.solvers import curvature as levi_civita
 from pointcloud_manifold.solvers.inverse import Inverse, accurate_inverse
 from pointcloud_manifold.solvers.linear import factors_fit
-from pointcloud_manifold.solvers.protocol import InnerProduct
 
 #: The loosest quadrature tolerances for derivatives and inverses: up to 2-D, and from 3-D on, where
 #: a tight one is expensive.
@@ -27,12 +28,9 @@ _MAX_TENSOR_ENTRIES = 2**24
 _JACOBIANS = 16
 
 
-def precision_of(core: InnerProduct, points: Tensor) -> torch.dtype:
-    """Return the dtype that limits the accuracy of `core`: that of the points or of the decoder."""
-    if isinstance(core, Pullback) and len(points) and points.dtype == torch.float64:
-        coarse = core.decoder.eps > torch.finfo(torch.float64).eps
-        return torch.float32 if coarse else core.decoder(points[:1].detach()).dtype
-    return points.dtype
+def for_inverting(core: Any) -> Any:
+    """Return the variant of `core` whose weak directions are accurate for any decoder's dtype."""
+    return dataclasses.replace(core, form=WideForm(core.form)) if type(core) is Pullback else core
 
 
 class CurvatureMixin(TensorMetric):
@@ -243,8 +241,7 @@ class CurvatureMixin(TensorMetric):
         """
         batch, tensors = self._flatten(**vectors, base_point=base_point)
         *flat, points = map(widen, tensors)
-        core, clouds = self._core, self._cloud_space
-        precision = precision_of(core, points)
+        core, clouds = for_inverting(self._core), self._cloud_space
         # The lattice forms these matrices quickly.
         on_lattice = clouds is self._space and clouds.kernel == "gaussian"
         dense = dense or (on_lattice and clouds.ambient_dim <= 3 and factors_fit(points[:1]))
@@ -253,7 +250,7 @@ class CurvatureMixin(TensorMetric):
             def name(row: int) -> str:
                 return f"base_point {int(rows[row])} of {len(points)}"
 
-            inverse = accurate_inverse(core, some, self._smooth_rtol, precision, dense, name)
+            inverse = accurate_inverse(core, some, self._smooth_rtol, dense, name)
             return function(inverse, *own)
 
         rows, entries = torch.arange(len(points)), _JACOBIANS * clouds.dim * points.shape[1]

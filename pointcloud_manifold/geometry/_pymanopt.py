@@ -22,7 +22,7 @@ from pointcloud_manifold._validation import (
 from pointcloud_manifold.fisher.cloud_metric import CloudMetric
 from pointcloud_manifold.fisher.pullback import Pullback
 from pointcloud_manifold.geometry._backend import with_autograd
-from pointcloud_manifold.geometry._curvature import precision_of
+from pointcloud_manifold.geometry._curvature import for_inverting
 from pointcloud_manifold.geometry._metric import native_metric
 from pointcloud_manifold.geometry._space import OpenSpace
 from pointcloud_manifold.solvers.curvature import connection_transposed
@@ -175,6 +175,8 @@ class PymanoptManifold(Manifold):
         core: Any = self._metric._core
         # Solves need a quadrature that is exactly bilinear.
         core = core.fixed(strict=rtol < _COARSE_RTOL)
+        if damping <= MIN_EIGENVALUE_RATIO[torch.float32]:
+            core = for_inverting(core)
         self._damped, self._rtol = _DampedMetric(core, damping), rtol
         #: The inverse metric at the last point, with the Euclidean and natural gradients there.
         self._last: tuple[Inverse, Tensor, Tensor] | None = None
@@ -294,9 +296,9 @@ class PymanoptManifold(Manifold):
     def _natural_gradient(self, point: Any, gradient: Any, reuse: bool) -> tuple[Inverse, Tensor]:
         """Return the inverse metric and the natural gradient, which Hessians can `reuse`."""
         points, covector = self._rows(point=point, euclidean_gradient=gradient)
-        last, core = self._last, self._damped.core
+        last = self._last
         if not (reuse and last and last[0].points.equal(points) and last[1].equal(covector)):
-            min_ratio = MIN_EIGENVALUE_RATIO[precision_of(core, points)]
+            min_ratio = MIN_EIGENVALUE_RATIO[points.dtype]
             inverse = Inverse(self._damped, points)
             if self.damping <= min_ratio:  # Otherwise the damping keeps M regular.
                 inverse.check_conditioning(min_ratio, lambda _: "point")

@@ -96,22 +96,22 @@ def accurate_inverse(
     metric: InnerProduct,
     points: Tensor,
     rtol: float,
-    precision: torch.dtype,
     dense: bool,
     name: Callable[[int], str],
 ) -> Inverse:
-    """Invert a `metric` that is computed in `precision`, or `name` a row where it is singular.
+    """Invert `metric` at `points`, or `name` a row where it is singular.
 
     A quadrature's error is relative to the metric's strong directions, but the weak ones dominate
     the inverse. So the quadrature is tightened, from `rtol` on, until those are accurate too.
     """
     while True:
         inverse = Inverse(metric.fixed(rtol), points, dense)
-        ratios = inverse.check_conditioning(MIN_EIGENVALUE_RATIO[precision], name)
+        ratios = inverse.check_conditioning(MIN_EIGENVALUE_RATIO[points.dtype], name)
         if rtol <= _TIGHTEST_RTOL:
             return inverse
         errors = inverse.disagreement(metric.fixed(max(rtol / 10, _TIGHTEST_RTOL)))
-        excess = errors / (_WEAK_DIRECTION_RTOL + ROUNDINGS * torch.finfo(precision).eps / ratios)
+        rounding = ROUNDINGS * torch.finfo(points.dtype).eps / ratios
+        excess = errors / (_WEAK_DIRECTION_RTOL + rounding)
         if (excess <= 1).all():
             return inverse
         rtol = max(rtol / (2 * float(excess.max())), _TIGHTEST_RTOL)

@@ -186,7 +186,9 @@ class LatticeRule:
         return choose_grid(self.rtol, self._starts_coarse(cloud) and not self.refine, 0)
 
     def _sparse_pays(self, n_products: int, cloud: Tensor, *others: Tensor) -> bool:
-        if not (self._has_matrix and lattice.SparseMatrix.serves(n_products, cloud, *others)):
+        if not (
+            n_products > 1 and self._has_matrix and lattice.SparseMatrix.serves(cloud, *others)
+        ):
             return False
         otherwise = choose_grid(self.rtol, self._starts_coarse(cloud), 0)
         return lattice.SparseMatrix.pays(n_products, cloud, self._matrix_grid(cloud), otherwise)

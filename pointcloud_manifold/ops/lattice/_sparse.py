@@ -21,8 +21,9 @@ from pointcloud_manifold.ops.runtime.operators import is_plain
 from pointcloud_manifold.ops.runtime.simd import LANES
 from pointcloud_manifold.ops.runtime.threads import parallel_for
 
-#: Fewer products than this, or fewer points in all, never repay setting the matrix up.
-_MIN_PRODUCTS, _MIN_POINTS = 20, 64
+#: Setting the matrix up can pay from this many products on, or from fewer that visit this many
+#: nodes for each point. It also takes this many points in all.
+_MIN_PRODUCTS, _MIN_NODES, _MIN_POINTS = 20, 2**15, 64
 #: The most blocks, which take up to 230 bytes each.
 _MAX_BLOCKS = 2**21
 #: The number of blocks is estimated from about this many points of each cloud.
@@ -53,17 +54,19 @@ class SparseMatrix:
         entries[:] = entries @ (grid.weight(n_points, dim) * np.kron(turn, turn).T)
 
     @staticmethod
-    def serves(n_products: int, clouds: Tensor, *others: Tensor) -> bool:
-        """Whether the job is large enough, on the CPU, and without derivatives in any tensor."""
-        large = n_products >= _MIN_PRODUCTS and len(clouds) * clouds.shape[1] >= _MIN_POINTS
-        if not (large and dispatch.uses_numba(clouds)):
+    def serves(clouds: Tensor, *others: Tensor) -> bool:
+        """Whether these tensors are on the CPU, and need no derivatives."""
+        if not dispatch.uses_numba(clouds) or dispatch.needs_gradient(clouds, *others):
             return False
-        return not dispatch.needs_gradient(clouds, *others) and is_plain(clouds, *others)
+        return is_plain(clouds, *others)
 
     @staticmethod
     def pays(n_products: int, clouds: Tensor, grid: Grid, otherwise: Grid) -> bool:
         """Whether it beats `n_products` on the lattice `otherwise`, within bounded memory."""
         n_clouds, n_points, dim = clouds.shape
+        few = n_products < _MIN_PRODUCTS and n_products * otherwise.window**dim < _MIN_NODES
+        if few or n_clouds * n_points < _MIN_POINTS:
+            return False
         sample = clouds[:, :: 1 + n_points // _SAMPLE]
         meet = torch.cdist(sample, clouds, p=math.inf) < (grid.window - 0.5) * grid.spacing
         blocks_per_point = int(meet.count_nonzero()) / (2 * n_clouds * sample.shape[1])
