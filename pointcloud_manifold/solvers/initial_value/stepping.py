@@ -22,10 +22,10 @@ MAX_STEPS = 4096
 _CALM_RATE, _MAX_SHORTENING = 2.0, 1000.0
 #: They are also shortened within ``1 / _APPROACH`` in time of the start or of a close encounter.
 _APPROACH = 8.0
-#: A geodesic is abandoned if its steps are shortened by more than this factor on average, because
-#: `MAX_STEPS` would then leave no room to refine them. The average allows for a difficult start, by
-#: adding the second number to the elapsed time.
-_MAX_MEAN_SHORTENING, _HEAD_START = 64, 0.25
+#: An integration is abandoned if its steps are shortened by more than this factor on average. That
+#: happens once points race along the metric's weak directions, and then it is wrong anyway. The
+#: average allows for a difficult start, by adding the second number to the elapsed time.
+_MAX_MEAN_SHORTENING, _HEAD_START = 16, 0.25
 
 
 @dataclass
