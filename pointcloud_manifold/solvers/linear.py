@@ -136,13 +136,12 @@ class DampedSolver:
         guess = torch.zeros_like(covectors) if guess is None else guess
         if points is self._points or factors_fit(points):
             return self._solve(points, covectors, guess, residual)
-        return map_chunks(
-            lambda *chunk: DampedSolver(self._metric, self._damping)._solve(*chunk, residual),
-            points,
-            covectors,
-            guess,
-            entries_each=points.shape[1] ** 2,
-        )
+
+        def solve_alone(points: Tensor, covectors: Tensor, guess: Tensor) -> Tensor:
+            solver = DampedSolver(self._metric, self._damping)
+            return solver._solve(points, covectors, guess, residual)
+
+        return map_chunks(solve_alone, points, covectors, guess, entries_each=points.shape[1] ** 2)
 
     def factorize(self, points: Tensor) -> DampedFactor:
         """Factorize ``G + D`` at `points` now, whatever its size, and return the factor."""

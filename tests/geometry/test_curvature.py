@@ -170,6 +170,15 @@ def test_a_nearly_singular_metric_is_integrated_more_finely():
     assert_close(rates[1, :, :2], -reference.second(v, v)[0], 1e-2)
 
 
+def test_a_float32_decoder_may_have_weak_directions():
+    gains = np.geomspace(1, 1e-4, 6)
+    matrix = torch.tensor(np.linalg.qr(normal(6, 6))[0] * gains).float()
+    space = pcm.PointCloudStatisticalManifold(3, 2, 1.0)
+    latent = pcm.LatentSpace(lambda z: (z.float() @ matrix).view(-1, 3, 2), 6, space)
+    metric = latent.equip_with_metric(pull_back="euclidean").metric
+    assert_close(metric.log_volume_element(np.zeros(6)), np.log(gains).sum(), 1e-4)
+
+
 def test_dense_tensors_of_clouds():
     cloud, a, b, c, w = normal(5, 3, 2)
     metric, reference = cloud_metric(cloud, 0.6), Embedding(cloud, 0.6)
