@@ -1,7 +1,8 @@
-"""All distances between 1,000 codes by GridSolver, beside the default solver and stochman's grid.
+"""All distances between 1,000 codes by GridSolver, beside SecantSolver and stochman's grid.
 
-The default solver is timed on a sample of the pairs, and its lengths are the reference. stochman's
-DiscretizedManifold measures its edges with this library's norm, and is searched once for each code.
+SecantSolver is timed on a sample of the pairs: by default, and at a tolerance that follows every
+kink, whose lengths are the reference. stochman's DiscretizedManifold measures its edges with this
+library's norm, and is searched once for each code.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from common import timed, warm_allocator
 from scipy.spatial import KDTree
 
 import pointcloud_manifold as pcm
+from pointcloud_manifold.solvers import GridSolver, SecantSolver
 
 
 class ByNorms(stochman.manifold.Manifold):
@@ -81,33 +83,37 @@ def main():
     parser.add_argument("--points", type=int, default=512)
     parser.add_argument("--codes", type=int, default=1000)
     parser.add_argument("--pairs", type=int, default=40, help="of each kind, for the reference")
+    parser.add_argument("--stochman", type=int, default=64, help="its nodes along each axis")
     args = parser.parse_args()
     warm_allocator()
     latent, codes = load(args)
     default, n_pairs = latent.metric, len(codes) * (len(codes) - 1) // 2
-    for solver in (None, pcm.solvers.GridSolver(codes, 8)):  # Load the compiled kernels.
-        latent.equip_with_metric(solver=solver).metric.dist(*codes[:2])
+    tight, coarse, metric = (
+        latent.equip_with_metric(solver=solver).metric
+        for solver in (SecantSolver(rtol=0.002), GridSolver(codes, 8), GridSolver(codes))
+    )
+    default.dist(*codes[:2]), coarse.dist(*codes[:2])  # Load the compiled kernels.
 
-    metric = latent.equip_with_metric(solver=pcm.solvers.GridSolver(codes)).metric
     tabulation, _ = timed(lambda: metric.dist(*codes[:2]))
     rest, matrix = timed(lambda: metric.dist_pairwise(codes))
-    results, pairs = (
-        {"GridSolver": (tabulation + rest, matrix)},
-        sample_pairs(codes, matrix, args.pairs),
-    )
+    results = {"GridSolver": (tabulation + rest, matrix)}
     if codes.shape[1] == 2:
-        results["stochman"] = timed(lambda: stochman_matrix(default, codes, 64))
+        results["stochman"] = timed(lambda: stochman_matrix(default, codes, args.stochman))
 
     def one_by_one(metric, rows):
         return timed(lambda: [metric.dist(*codes[[i, j]]) for i, j in zip(*rows, strict=True)])
 
-    reference = {kind: one_by_one(default, rows) for kind, rows in pairs.items()}
-    each, single = reference["random"][0] / args.pairs, one_by_one(metric, pairs["random"])[0]
-    print(f"{len(codes)} codes in {codes.shape[1]} dimensions; tabulation {tabulation:.1f} s")
-    print(f"one pair: default {1e3 * each:.0f} ms, GridSolver {1e3 * single / args.pairs:.1f} ms")
-    print(f"default solver: {each * n_pairs:.0f} s, extrapolated from {args.pairs} pairs")
+    pairs = sample_pairs(codes, matrix, args.pairs)
+    reference = {kind: one_by_one(tight, rows) for kind, rows in pairs.items()}
+    single, usual = (one_by_one(x, pairs["random"])[0] / args.pairs for x in (metric, default))
+    each = {"default": usual, "rtol=0.002": reference["random"][0] / args.pairs}
+    print(f"{len(codes)} codes in {codes.shape[1]} dimensions")
+    print(f"GridSolver: tabulation {tabulation:.1f} s, then {1e3 * single:.1f} ms for one pair")
+    for name, seconds in each.items():
+        print(f"{name}: {1e3 * seconds:.0f} ms for one pair, so {seconds * n_pairs:.0f} s for all")
     for name, (seconds, distances) in results.items():
-        print(f"{name}: {seconds:.1f} s, {each * n_pairs / seconds:.0f}x")
+        gains = ", ".join(f"{x * n_pairs / seconds:.0f}x {other}" for other, x in each.items())
+        print(f"{name}: {seconds:.1f} s for all; {gains}")
         for kind, rows in pairs.items():
             errors = distances[*rows] / reference[kind][1] - 1
             low, median, high = np.quantile(errors, [0, 0.5, 1])
