@@ -184,6 +184,26 @@ def test_a_change_in_a_large_layer_or_an_attribute_is_noticed():
     assert float(metric.dist(A, B)) == pytest.approx(6 * before, rel=1e-3)
 
 
+def test_a_removed_hook_and_a_redefined_class_are_noticed():
+    def plane(gain):
+        class Plane(Surface):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("count", torch.tensor(3).expand(1))
+
+            def embed(self, z):
+                return gain * nn.functional.pad(z, (0, 1))
+
+        return Plane()
+
+    solver, first = GridSolver(SQUARE, 8), plane(1.0)
+    metric, other = (latent_space(x, solver=solver).metric for x in (first, plane(3.0)))
+    with first.register_forward_hook(lambda _, inputs, clouds: 2 * clouds):
+        lengths = [metric.dist(A, B)]
+    lengths += [metric.dist(A, B), other.dist(A, B)]
+    np.testing.assert_allclose(lengths, [2.4, 1.2, 3.6], rtol=1e-3)
+
+
 def test_one_solver_serves_other_bandwidths_scales_and_decoders_and_tabulates_each_once():
     decoded, solver, surface = [], GridSolver(SQUARE, 16), Sphere()
     surface.register_forward_hook(lambda _, inputs, clouds: decoded.append(len(clouds)))

@@ -44,6 +44,9 @@ class TableCache:
         self._tables: list[tuple[_Fingerprint, Table]] = []
         self._last: tuple[list[Any], Table] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}  # That holds the decoder's classes.
+
     def check_suits(self, metric: Metric) -> None:
         """Refuse a metric that cannot be tabulated over this region."""
         if not isinstance(metric, Pullback) or is_smooth(metric):
@@ -68,7 +71,7 @@ class TableCache:
                 unscaled = dataclasses.replace(metric, scale=1.0)
                 table = Table(unscaled, self.region, self.resolution, like)
                 self._tables = [(current, table), *self._tables[: _MAX_TABLES - 1]]
-        self._last = state.inputs, table
+        self._last = (state.inputs, table) if is_plain else None
         return table
 
 
@@ -128,7 +131,8 @@ class _Recorder(TorchFunctionMode):
                 if isinstance(value, Tensor):
                     self.inputs.append(_checksums(value))
                 else:
-                    self.note([type(value).__name__, vars(value)])
+                    self.inputs.append(type(value))
+                    self.note([vars(value)])
 
 
 def _checksums(tensor: Tensor) -> bytes:
@@ -137,4 +141,5 @@ def _checksums(tensor: Tensor) -> bytes:
     if values.numel() > _MAX_ENTRIES and values.is_floating_point():
         rows = values.reshape(max(len(values), values.shape[-1]), -1)
         values = rows @ torch.arange(rows.shape[1], device=rows.device).cos().to(rows)
-    return values.contiguous().view(-1).view(torch.uint8).cpu().numpy().tobytes()
+    flat = values.flatten().clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).cpu().numpy().tobytes()

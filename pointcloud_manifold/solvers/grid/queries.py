@@ -55,14 +55,13 @@ def join(
     counts = torch.as_tensor(found.n_measured, device=pairs.device)
     counts = counts.where(counts > 0, _END_SEGMENTS).clamp(max=min(n_segments, _END_SEGMENTS))
     status, iterations = torch.full_like(counts, Status.CONVERGED), torch.zeros_like(counts)
-    result = GeodesicResult(
-        *map(pairs.new_tensor, (nodes, found.length)), status, iterations, counts
-    )
+    lengths = pairs.new_tensor(found.length)
+    result = GeodesicResult(pairs.new_tensor(nodes), lengths, status, iterations, counts)
     if logs:
         vectors = _with_norms(metric, pairs[:, 0], vectors, result.length)
     if found.doubtful.any():
-        rows = torch.as_tensor(found.doubtful, device=pairs.device).nonzero()[:, 0]
-        _improve(metric, pairs, rows, result, vectors if logs else None)
+        doubtful = torch.as_tensor(found.doubtful, device=pairs.device).nonzero()[:, 0]
+        _improve(metric, pairs, doubtful, result, vectors if logs else None)
     return result, vectors
 
 

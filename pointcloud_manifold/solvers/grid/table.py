@@ -57,7 +57,7 @@ class Answers(NamedTuple):
     def straight(cls, pairs: NDArray, n_segments: int) -> "Answers":
         """Return what is known without a table: only that equal codes have the distance zero."""
         moves, times = np.diff(pairs, axis=1), np.linspace(0, 1, n_segments + 1)[:, None]
-        distinct = moves.any((1, 2))
+        distinct = np.count_nonzero(moves, axis=(1, 2)) > 0
         length, nodes = np.where(distinct, np.inf, 0.0), pairs[:, :1] + times * moves
         return cls(length, nodes, np.zeros_like(pairs), np.ones(len(pairs), int), distinct)
 
@@ -136,18 +136,20 @@ def _cube(size: int, dim: int) -> NDArray:
 def _evaluate(metric: Pullback, region: Region, cells: NDArray, size: int, like: Tensor) -> NDArray:
     """Return the roots in `cells` of a grid of `size`, for steps in the unit cube; or NaN."""
     dim, corners = region.dim, _cube(2, region.dim)
-    nodes, index = np.unique((cells[:, None] + corners).reshape(-1, dim), True, True, axis=0)[::2]
+    nodes, inverse = np.unique(
+        (cells[:, None] + corners).reshape(-1, dim), return_inverse=True, axis=0
+    )
     codes = like.new_tensor(region.to_codes(nodes / size))
-    index = torch.as_tensor(index.reshape(len(cells), -1), device=like.device)
+    index = torch.as_tensor(inverse.reshape(len(cells), -1), device=like.device)
     clouds = metric.decoder(codes).flatten(1)[index]
     cubes = clouds.unflatten(1, [2] * dim)
     edges = torch.stack([cubes.diff(dim=1 + axis).flatten(1, dim) for axis in range(dim)], 1)
     steps = edges.mean(2)
-    matrices = metric.image_gram(clouds.mean(1), steps).double() * size**2
+    grams = metric.image_gram(clouds.mean(1), steps).double() * size**2
     # Parallel edges point in different directions, so their mean is shorter than they are.
     gains = (edges.norm(dim=3).mean(2) / steps.norm(dim=2)).nan_to_num(1.0).clamp(max=2)
-    matrices.diagonal(0, 1, 2).mul_(gains.square())
-    matrices = matrices.cpu().numpy()
+    grams.diagonal(0, 1, 2).mul_(gains.square())
+    matrices = grams.cpu().numpy()
     finite = np.isfinite(matrices).all((1, 2), keepdims=True)
     values, axes = np.linalg.eigh(np.where(finite, matrices, 0))
     return np.where(finite, axes * np.sqrt(values.clip(0))[:, None] @ axes.mT, np.nan)
