@@ -83,6 +83,7 @@ def main():
     parser.add_argument("--points", type=int, default=512)
     parser.add_argument("--codes", type=int, default=1000)
     parser.add_argument("--pairs", type=int, default=40, help="of each kind, for the reference")
+    parser.add_argument("--resolution", type=int, help="that of GridSolver")
     parser.add_argument("--stochman", type=int, default=64, help="its nodes along each axis")
     args = parser.parse_args()
     warm_allocator()
@@ -90,7 +91,11 @@ def main():
     default, n_pairs = latent.metric, len(codes) * (len(codes) - 1) // 2
     tight, coarse, metric = (
         latent.equip_with_metric(solver=solver).metric
-        for solver in (SecantSolver(rtol=0.002), GridSolver(codes, 8), GridSolver(codes))
+        for solver in (
+            SecantSolver(rtol=0.002),
+            GridSolver(codes, 8),
+            GridSolver(codes, args.resolution),
+        )
     )
     default.dist(*codes[:2]), coarse.dist(*codes[:2])  # Load the compiled kernels.
 
