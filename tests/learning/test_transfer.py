@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -64,6 +66,20 @@ def test_the_test_set_has_no_part_in_the_fit():
 def test_validation_codes_are_held_out():
     train, labels, test, truth = blobs(60, 100)
     assert svm_transfer(train, labels[::-1], test, truth).validation_accuracy < 0.5
+
+
+def test_an_interrupted_validation_drops_the_fits_that_have_not_begun(monkeypatch):
+    costs = []
+
+    def fit(svm, codes, classes):
+        costs.append(svm.C)
+        time.sleep(0.1)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(LinearSVC, "fit", fit)
+    with pytest.raises(KeyboardInterrupt):
+        svm_transfer(*blobs(), C=np.arange(1, 201))
+    assert 200 not in costs
 
 
 def test_tensors_text_and_columns_are_accepted():

@@ -213,13 +213,15 @@ def _validate(
         return int(np.sum(found == classes[held]))
 
     n_held, accuracies = sum(map(len, folds)), []
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # LinearSVC releases the GIL.
+    pool = ThreadPoolExecutor(torch.get_num_threads())  # LinearSVC releases the GIL.
+    try:
         jobs = [[pool.submit(count_hits, cost, held) for held in folds] for cost in costs]
         for fits in bar.each(jobs):
             accuracies.append(sum(fit.result() for fit in fits) / n_held)
             if accuracies[-1] < max(accuracies) - _CLEAR_FALL / n_held**0.5:
-                pool.shutdown(cancel_futures=True)
                 break
+    finally:  # Also after Ctrl-C, only the fits that have begun are waited for.
+        pool.shutdown(cancel_futures=True)
     return np.array(accuracies)
 
 
