@@ -21,8 +21,8 @@ _DIRECTIONS_AT_ONCE = 64
 #: Two clouds of one code may differ by this share of their extent, to allow for TF32.
 _ROUNDING = 0.02
 _USE_CONTEXT = (
-    "A conditional decoder must get its conditions through context= and not by a closure, since "
-    "the regularizer decodes a batch of its own: regularizer(decoder, z, context=c) calls "
+    "If the decoder is conditional, give it its conditions through context= and not by a closure, "
+    "since the regularizer decodes a batch of its own: regularizer(decoder, z, context=c) calls "
     "decoder(z, c)"
 )
 
