@@ -1,10 +1,10 @@
 """Tables 1, 2 and 7 of "A Statistical Manifold Framework for Point Cloud Data".
 
-    python benchmarks/experiments/modelnet.py {search,table1,hellinger,table2,table7} DATA
+    python benchmarks/experiments/modelnet.py EXPERIMENT DATA
 
 DATA is a folder with modelnet40_train.npz, modelnet40_test.npz and modelnet10.npz, each with
 `points`, `labels` and `split`, z up. Autoencoders are pre-trained on ModelNet40's training set,
-without labels. `search` sees no test data. A stopped command goes on where it was.
+without labels. `search` and `seeds` see no test data. A stopped command goes on where it was.
 """
 
 import functools
@@ -34,6 +34,7 @@ SHORT = {
     "regularizer": None,
     "checkpoint_every": 410,
 }
+TRIAL = SHORT | {"n_points": 256, "validating": True}
 #: DGCNN with two layers of its four, fewer neighbours, and twice the channels.
 SHALLOW = {"dgcnn": {"k": 10, "edge_widths": [64, 64]}, "latent_dim": 1024}
 #: The paper's 500 epochs, in steps of 16 of ModelNet40's training shapes.
@@ -90,8 +91,16 @@ def search(options):
         "FcNet": (both, fcnet),
         "FcNet, four turns": (untrained, fcnet | {"n_turns": 4}),
     }
-    common = SHORT | {"n_points": 256, "validating": True}
-    groups = {label: [make_job(steps, **common | x)] for label, (steps, x) in recipes.items()}
+    groups = {label: [make_job(steps, **TRIAL | x)] for label, (steps, x) in recipes.items()}
+    print_accuracies(run(options, groups), ["MN40"])
+
+
+def seeds(options):
+    """Compare the best recipe of the search with and without the regularizer, over three seeds."""
+    groups = {
+        name: [make_job([500], seed=seed, **TRIAL | SHALLOW | VARIANTS[name]) for seed in range(3)]
+        for name in ("plain", "+I, integral", "+I, relaxed")
+    }
     print_accuracies(run(options, groups), ["MN40"])
 
 
@@ -155,7 +164,9 @@ def table7(options):
 
 
 if __name__ == "__main__":
-    experiments = {work.__name__: work for work in (search, table1, hellinger, table2, table7)}
+    experiments = {
+        work.__name__: work for work in (search, seeds, table1, hellinger, table2, table7)
+    }
     parser = jobs.parser(__doc__, experiments)
     parser.add_argument("data", type=pathlib.Path)
     arguments = parser.parse_args()
