@@ -8,7 +8,7 @@ directions  Gram matrices of many directions, and the metric's matrix
 fits        pymanopt's conjugate gradients, with the Euclidean and the natural gradient
 failures    how long exp between clouds takes to arrive or to give up
 shapes      alignment, warps, and the matrices of set distances
-latent      each model's latent space
+latent      each model's latent space; with two or three dimensions, also through `GridSolver`
 roundtrip   how far ``exp(log(b, a), a)`` misses b, in each model's latent space
 
 A call is stopped after --limit seconds (Linux only).
@@ -150,6 +150,15 @@ def latent_calls(space, codes):
 def latent():
     for space, codes in models():
         report(latent_calls(space, codes))
+        if space.dim <= 3:
+            metric = space.equip_with_metric(solver=pcm.solvers.GridSolver(codes)).metric
+            seconds, _ = timed(functools.partial(metric.dist_pairwise, codes))
+            print(
+                f" GridSolver: its table and the distances of {len(codes)} codes, {seconds:.2f} s"
+            )
+            calls = latent_calls(space, codes)
+            names = "dist", "log", "exp of a unit vector", "frechet_mean of 5", "MetricPCA of 5"
+            report({name: calls[name] for name in names})
 
 
 def roundtrip():
@@ -181,7 +190,7 @@ if __name__ == "__main__":
     parser.add_argument("shapes")
     parser.add_argument("models", nargs="*")
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
-    parser.add_argument("--limit", type=int, default=20)
+    parser.add_argument("--limit", type=int, default=15)
     parser.add_argument("--pairs", type=int, choices=range(1, 10), default=3)
     args = parser.parse_args()
     clouds = np.load(args.shapes)["test"].astype(float)
