@@ -112,7 +112,7 @@ class Bar:
         if self._start is None:
             return
         done = self.done + share_of_item * self._pending
-        share = min(1.0, done / self.total) if self.total > 0 else 0.0
+        share = min(1.0, max(0.0, done / self.total)) if self.total > 0 else 0.0
         if self._outer is not None:
             self._outer._report(share)
         elif (now := monotonic()) >= self._due:

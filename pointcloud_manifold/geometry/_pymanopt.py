@@ -181,6 +181,10 @@ class PymanoptManifold(Manifold):
         #: The inverse metric at the last point, with the Euclidean and natural gradients there.
         self._last: tuple[Inverse, Tensor, Tensor] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what is kept of the last points, which cannot be pickled."""
+        return vars(self) | {"_last": None, "_damped": dataclasses.replace(self._damped)}
+
     @property
     def damping(self) -> float:
         """The damping, as it was given."""

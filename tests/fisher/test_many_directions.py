@@ -1,5 +1,7 @@
 """Many directions at once, which the CPU serves from the metric's sparse matrix."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -47,3 +49,16 @@ def test_many_directions_keep_their_gradients():
     expected = torch.sub(*ends) / 2e-6
     (gradient,) = torch.autograd.grad(form.gram(clouds.requires_grad_(), vectors).sum(), clouds)
     torch.testing.assert_close((gradient * slope).sum(), expected, atol=0, rtol=1e-5)
+
+
+def test_a_small_dense_part_of_a_cloud_takes_no_memory_for_its_pairs():
+    rng = np.random.default_rng(0)
+    cloud = rng.uniform(0, 1e4, (8000, 2))
+    cloud[1::3] = rng.normal(size=(2667, 2))  # An even sample of 16 points misses these.
+    vectors = torch.tensor(rng.normal(size=(32, *cloud.shape)))
+    fisher.gram_matrix(vectors[:2], torch.tensor(cloud), 1.0)  # This may compile.
+    tracemalloc.start()
+    fisher.gram_matrix(vectors, torch.tensor(cloud), 1.0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50e6

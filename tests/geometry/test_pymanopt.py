@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pymanopt
 import pytest
@@ -222,3 +224,11 @@ def test_the_motion_of_one_point_among_many_meets_rtol():
     manifold = pcm.to_pymanopt(pcm.PointCloudStatisticalManifold(130, 3, 1.0), damping=0)
     values = [manifold.inner_product(cloud + shift * axis, v, v) for shift in (0, 0.3, 0.6)]
     np.testing.assert_allclose(values, expected, rtol=5e-3)
+
+
+def test_a_manifold_that_was_used_can_be_pickled():
+    cloud, v = np.random.default_rng(0).normal(size=(2, 100, 3))
+    manifold = pcm.to_pymanopt(pcm.PointCloudStatisticalManifold(100, 3, 0.1))
+    gradient = manifold.euclidean_to_riemannian_gradient(cloud, v)
+    copy = pickle.loads(pickle.dumps(manifold))
+    np.testing.assert_allclose(copy.euclidean_to_riemannian_gradient(cloud, v), gradient)

@@ -24,9 +24,10 @@ from pointcloud_manifold.ops.runtime.threads import parallel_for
 #: Setting the matrix up can pay from this many products on, or from fewer that visit this many
 #: nodes for each point. It also takes this many points in all.
 _MIN_PRODUCTS, _MIN_NODES, _MIN_POINTS = 20, 2**15, 64
-#: The most blocks, which take up to 230 bytes each.
-_MAX_BLOCKS = 2**21
-#: The number of blocks is estimated from about this many points of each cloud.
+#: The most blocks, which take up to 230 bytes each, and the most points of a cloud. For more, the
+#: search for pairs costs what the matrix saves.
+_MAX_BLOCKS, _MAX_POINTS = 2**21, 2**14
+#: The time that the blocks take is estimated from about this many points of each cloud.
 _SAMPLE = 16
 
 
@@ -39,16 +40,12 @@ class SparseMatrix:
 
     def __init__(self, clouds: Tensor, grid: Grid, frame: Tensor | None = None) -> None:
         self._shape = _, n_points, dim = clouds.shape
-        points = clouds.detach().flatten(0, 1).contiguous()
-        first, offset = (np.pad(x.numpy(), ((0, 0), (3 - dim, 0))) for x in grid.locate(points))
-        search, counts = _sweep(first, n_points, grid.window), np.zeros(len(first), np.int64)
-        task = functools.partial(count_blocks, search, grid.window, counts)
-        parallel_for(task, len(first), 1e-9 * np.diff(search[3]).sum())
+        counts, search, points, offset = _count_blocks(clouds, grid)
         bounds = np.concatenate([[0], counts.cumsum()])
         self._lower = bounds, np.empty(bounds[-1], np.int64), np.empty((bounds[-1], dim, dim))
         arguments = search, grid.windows(dim), points.numpy(), _tables(offset, grid, dim)
         task = functools.partial(fill_blocks, *arguments, self._lower)
-        parallel_for(task, len(first), bounds[-1] * _block_seconds(grid, dim))
+        parallel_for(task, len(points), bounds[-1] * _block_seconds(grid, dim))
         turn = np.eye(dim) if frame is None else frame.detach().numpy()
         entries = self._lower[2].reshape(-1, dim * dim)
         entries[:] = entries @ (grid.weight(n_points, dim) * np.kron(turn, turn).T)
@@ -65,14 +62,17 @@ class SparseMatrix:
         """Whether it beats `n_products` on the lattice `otherwise`, within bounded memory."""
         n_clouds, n_points, dim = clouds.shape
         few = n_products < _MIN_PRODUCTS and n_products * otherwise.window**dim < _MIN_NODES
-        if few or n_clouds * n_points < _MIN_POINTS:
+        if few or n_clouds * n_points < _MIN_POINTS or n_points > _MAX_POINTS:
             return False
         sample = clouds[:, :: 1 + n_points // _SAMPLE]
         meet = torch.cdist(sample, clouds, p=math.inf) < (grid.window - 0.5) * grid.spacing
         blocks_per_point = int(meet.count_nonzero()) / (2 * n_clouds * sample.shape[1])
         seconds = blocks_per_point * (_block_seconds(grid, dim) + 4e-9 * n_products)
-        fits = n_clouds * n_points * blocks_per_point <= _MAX_BLOCKS
-        return fits and seconds < n_products * (1e-7 + 2e-9 * otherwise.window**dim)
+        if seconds >= n_products * (1e-7 + 2e-9 * otherwise.window**dim):
+            return False
+        # The sample can miss a dense part of a cloud, so it cannot bound the memory.
+        all_pairs = n_clouds * n_points**2 / 2
+        return all_pairs <= _MAX_BLOCKS or int(_count_blocks(clouds, grid)[0].sum()) <= _MAX_BLOCKS
 
     def gram(self, vectors: Tensor) -> Tensor:
         """Return the inner products ``(B, m, m)`` of the directions ``(B, m, n, D)``."""
@@ -113,6 +113,16 @@ class SparseMatrix:
 
 def _block_seconds(grid: Grid, dim: int) -> float:
     return 2e-7 + 2e-10 * grid.window**dim
+
+
+def _count_blocks(clouds: Tensor, grid: Grid) -> tuple[NDArray, tuple, Tensor, NDArray]:
+    """Return each point's number of blocks, the `_sweep`, the flat points and their offsets."""
+    (_, n_points, dim), points = clouds.shape, clouds.detach().flatten(0, 1).contiguous()
+    first, offset = (np.pad(x.numpy(), ((0, 0), (3 - dim, 0))) for x in grid.locate(points))
+    search, counts = _sweep(first, n_points, grid.window), np.zeros(len(first), np.int64)
+    task = functools.partial(count_blocks, search, grid.window, counts)
+    parallel_for(task, len(first), 1e-9 * np.diff(search[3]).sum())
+    return counts, search, points, offset
 
 
 def _sweep(first: NDArray, n_points: int, window: int) -> tuple[NDArray, ...]:
