@@ -82,7 +82,8 @@ def draw(model, clouds, codes, labels, names, paths):
 parser = argparse.ArgumentParser(description="Draw the Fisher geodesic between two shapes.")
 parser.add_argument("npz", nargs="?", help="'points' (N, n, 3); optional 'labels', 'class_names'")
 parser.add_argument("--output", default="quick_start.png", help="the picture to write")
-parser.add_argument("--steps", type=int, default=3000, help="training steps")
+parser.add_argument("--steps", type=int, default=1500, help="training steps")
+parser.add_argument("--seed", type=int, default=0, help="of the training")
 args = parser.parse_args()
 if not pathlib.Path(args.output).parent.is_dir():
     parser.error(f"the folder of {args.output} does not exist")
@@ -96,7 +97,7 @@ else:
         parser.error(str(error))
 print(f"Training on {len(clouds)} clouds of {clouds.shape[1]} points")
 clouds = (clouds - np.median(clouds, axis=(0, 1))).astype(np.float32)  # twice as fast
-model = pcm.learning.PointCloudAutoencoder(latent_dim=2, n_steps=args.steps, random_state=2)
+model = pcm.learning.PointCloudAutoencoder(latent_dim=2, n_steps=args.steps, random_state=args.seed)
 codes = model.fit_transform(clouds)
 start, end = codes[choose_ends(codes, labels)]
 
