@@ -19,7 +19,7 @@ import pointcloud_manifold as pcm
 VARIANTS = {"plain": None, "+E": "euclidean", "+I, points": "points", "+I, integral": "fisher"}
 HEIGHTS = ["short", "normal", "tall"]
 TABLE_4 = ["normal", "short", "normal"]
-N_PAIRS, N_INTERPOLANTS = 90, 10
+N_PAIRS, N_INTERPOLANTS = 45, 10
 #: The CPU preset has the estimator's own networks and training. For interpolation it has the quick
 #: start's 600 shapes and settings, and for the many clustering runs smaller clouds and decoders.
 CPU_INTERPOLATION = {"n_steps": 1500}

@@ -15,6 +15,8 @@ def check(function):
 def quick_start(run):
     straight, euclidean, fisher = (length for _, length in run.paths.values())
     assert 0 < fisher <= 1.003 * min(straight, euclidean), (straight, euclidean, fisher)
+    nearest = KDTree(run.codes).query(run.codes, k=[2])[1][:, 0]
+    assert np.mean(run.labels[nearest] == run.labels) > 0.98  # The classes lie apart.
 
 
 @check

@@ -73,7 +73,7 @@ def _initialize_head(encoder: PointNetEncoder, clouds: Tensor) -> None:
     Maxima are positive and nearly equal for all clouds. Left in, that common part decides the sign
     of each unit of the head, and about half of them never fire.
     """
-    pooled = encoder.pool(clouds)
+    pooled = torch.cat([encoder.pool(part) for part in clouds.split(64)])
     encoder.channels.bias.sub_(pooled.mean(0))
     features = pooled = pooled - pooled.mean(0)
     for layer in encoder.head:
