@@ -74,7 +74,7 @@ def draw(model, clouds, codes, labels, names, paths):
         panels = rows[index].subplots(1, N_SHOWN)
         pcm.plot.strip(shapes[index], panels, color=colors[index], frame=shapes, s=4)
         rows[index].suptitle(f"{name} path: Fisher length {length:.2f}", x=0.02, ha="left")
-    ax.set_title("Latent space")
+    ax.set(title="Latent space", aspect="auto")
     left.legend(loc="outside lower center", ncols=2, markerscale=2, frameon=False)
     return figure
 

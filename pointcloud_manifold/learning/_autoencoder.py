@@ -381,7 +381,9 @@ class PointCloudAutoencoder(CodeEstimator):
         near = codes[search.kneighbors(rng.choice(codes, n_samples), return_distance=False)]
         means = near.mean(1, keepdims=True)
         weights = rng.standard_normal((n_samples, 1, near.shape[1])) / math.sqrt(near.shape[1])
-        return self._decode((means + weights @ (near - means))[:, 0])
+        # A user's decoder may draw its points.
+        with seeded_torch(int(rng.integers(2**63)), self.decoder_.units.centre.device):
+            return self._decode((means + weights @ (near - means))[:, 0])
 
     def score(self, clouds: Any, y: Any = None) -> float:
         """Return minus the mean Chamfer distance between clouds and their reconstructions.

@@ -267,6 +267,17 @@ def test_samples_like_one_cloud_are_its_reconstruction(model, clouds):
     np.testing.assert_allclose(pooling.sample(2, like=clouds[:1]), expected, atol=1e-5)
 
 
+def test_the_seed_decides_the_samples_of_a_decoder_that_draws_its_points(clouds):
+    class Patch(torch.nn.Linear):
+        def forward(self, codes):
+            return super().forward(codes)[:, None] + torch.rand(len(codes), 8, 3)
+
+    model = small(decoder=Patch(2, 3), decoder_widths=(256, 512)).fit(clouds[:4])
+    state = torch.get_rng_state()
+    np.testing.assert_array_equal(*(model.sample(2, random_state=0) for _ in range(2)))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_a_model_saved_without_codes_samples_like_given_clouds():
     path = pathlib.Path(__file__).with_name("autoencoder_v2.safetensors")
     model = PointCloudAutoencoder.load(path)
