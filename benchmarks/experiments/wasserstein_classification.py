@@ -14,14 +14,17 @@ import pointcloud_manifold as pcm
 
 #: The supplement gives neither the length of training nor the number of projections.
 PRESETS = {
-    "cpu": {"n_points": 128, "settings": {"n_steps": 800}},
-    "paper": {"n_points": 2048, "settings": {"n_epochs": 100, "n_projections": 300}},
+    "cpu": {"n_points": 128, "seeds": (0, 1), "settings": {"n_steps": 800}},
+    "paper": {
+        "n_points": 2048,
+        "seeds": (0, 1, 2),
+        "settings": {"n_epochs": 100, "n_projections": 300},
+    },
 }
 METRICS = ("sw2", "l2")
 MODES = {"supervised": True, "self-supervised": False}
 #: Its weights stay as drawn, while its batch normalization learns the data's moments.
-UNTRAINED = {"n_steps": 50, "learning_rate": 1e-12}
-SEEDS = (0, 1, 2)
+UNTRAINED = {"n_steps": 50, "learning_rate": 1e-12, "augmentation": {"rotate": False}}
 COSTS = (1, 4, 16, 64)
 JITTERS, SHARES = (0, 0.02, 0.04, 0.06, 0.08, 0.1), (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)
 
@@ -159,7 +162,9 @@ def _show_curves(results, path):
 
 
 def headline(args):
-    _compare(args, {metric: {"metric": metric} for metric in METRICS}, SEEDS)
+    _compare(
+        args, {metric: {"metric": metric} for metric in METRICS}, PRESETS[args.preset]["seeds"]
+    )
 
 
 def variants(args):
@@ -171,4 +176,4 @@ def variants(args):
         "cosine": {"metric": "cosine"},
         "atoms in R^4": {"ground_dim": 4},
     }
-    _compare(args, changes, SEEDS if args.preset == "paper" else SEEDS[:1])
+    _compare(args, changes, PRESETS["paper"]["seeds"] if args.preset == "paper" else [0])

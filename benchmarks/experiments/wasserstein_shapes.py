@@ -6,7 +6,7 @@ import functools
 import jobs
 import numpy as np
 import torch
-from wasserstein_classification import METRICS, PRESETS, SEEDS, UNTRAINED, load, pretrain
+from wasserstein_classification import METRICS, PRESETS, UNTRAINED, load, pretrain
 
 import pointcloud_manifold as pcm
 
@@ -55,13 +55,13 @@ def _segment(job, folder, args):
 
 
 def segmentation(args):
-    preset = SEGMENTATION[args.preset]
+    preset, seeds = SEGMENTATION[args.preset], PRESETS[args.preset]["seeds"]
     encoders = {metric: preset["encoder"] | {"metric": metric} for metric in METRICS}
     common = {"parts": "ShapeNet-Part" if args.shapenet_part else "generated"}
     common |= {"n_points": PRESETS[args.preset]["n_points"], "head": preset["head"]}
     keys, rows = ["instance_iou", "category_iou", "accuracy"], []
     for name, settings in (encoders | {"untrained": UNTRAINED}).items():
-        todo = [common | {"settings": settings, "seed": seed} for seed in SEEDS]
+        todo = [common | {"settings": settings, "seed": seed} for seed in seeds]
         runs = jobs.run(args.out, todo, functools.partial(_segment, args=args))
         rows.append([name, *(jobs.spread([x[key] for x in runs], scale=100) for key in keys)])
     jobs.print_table(["encoder", *keys], rows)

@@ -65,7 +65,7 @@ class WassersteinEmbedding(CodeEstimator):
     augmentation : pointcloud_manifold.nn.Augmentation, optional
         Makes the views, in the data's units. By default it jitters by 0.01 of the clouds' mean
         radius. Unless there is a decoder, it also stretches each axis by 0.55 to 1.45 and, for the
-        "mlp" encoder, keeps a third of the points.
+        "mlp" encoder, keeps a third of the points. Stretch less if proportions tell classes apart.
     projection_head : bool, default=True
         Whether a network with one hidden layer lies between the codes and the loss. Without it, as
         in the paper, the codes' own entries are the atoms.
