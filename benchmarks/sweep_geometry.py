@@ -108,7 +108,7 @@ def cloud_routes(kind, n, native, with_pymanopt):
         ),
         "norm": (lambda: fisher.squared_norm(v, x, sigma), lambda: manifold.norm(base, b)),
         "gradient, beside SciPy's cg": (
-            lambda: cg(operator, a.ravel(), rtol=1e-6),
+            lambda: cg(operator, a.ravel(), rtol=manifold.damping),
             lambda: manifold.euclidean_to_riemannian_gradient(base, a),
         ),
     }

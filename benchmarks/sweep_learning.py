@@ -54,7 +54,7 @@ def seeded(name, *sizes, dtype):
 
 
 def bare_loop(clouds, n_steps):
-    networks = pcm.nn.make_networks("pointnet", 2, clouds.shape[1])
+    networks = pcm.nn.make_networks("smooth-pointnet", 2, clouds.shape[1])
     model = torch.nn.Sequential(*networks)
     adam = torch.optim.Adam(model.parameters(), fused=True)
     for _ in range(n_steps):
@@ -101,7 +101,7 @@ def fit():
         timed(lambda code=code: subprocess.run([sys.executable, "-c", start + code], check=True))[0]
         for code in (
             "pcm.learning.PointCloudAutoencoder(n_steps=1, progress_bar=False).fit(clouds)",
-            "net = torch.nn.Sequential(*pcm.nn.make_networks('pointnet', 2, 64));"
+            "net = torch.nn.Sequential(*pcm.nn.make_networks('smooth-pointnet', 2, 64));"
             "pcm.distances.chamfer(net(clouds), clouds).sum().backward();"
             "torch.optim.Adam(net.parameters()).step()",
         )

@@ -30,7 +30,10 @@ _JACOBIANS = 16
 
 def for_inverting(core: Any) -> Any:
     """Return the variant of `core` whose weak directions are accurate for any decoder's dtype."""
-    return dataclasses.replace(core, form=WideForm(core.form)) if type(core) is Pullback else core
+    if type(core) is not Pullback:
+        return core
+    wide: Any = WideForm(core.form)
+    return dataclasses.replace(core, form=wide)
 
 
 class CurvatureMixin(TensorMetric):
