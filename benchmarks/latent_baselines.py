@@ -50,6 +50,7 @@ def secant(latent, a, b, rtol=None):
 SOLVERS = {
     "default": secant,
     "rtol=0.01": lambda latent, a, b: secant(latent, a, b, 0.01),
+    "rtol=0.1": lambda latent, a, b: secant(latent, a, b, 0.1),
     "stochman": lambda latent, a, b: ByNorms(latent).connecting_geodesic(a[None], b[None])[0],
     "matrices": lambda latent, a, b: ByMatrices(latent).connecting_geodesic(a[None], b[None])[0],
     "straightening": lambda latent, a, b: path_straightening(latent).geodesic_bvp(b, a),

@@ -11,7 +11,7 @@ The baselines' curves and times are kept in the folder --saved. Delete it to tim
 
 import argparse
 import functools
-import math
+import itertools
 import os
 import pathlib
 import subprocess
@@ -60,7 +60,7 @@ def plan(args, dims):
             counts[path, "default"] = args.slow_pairs if dims[path] in smooth else 0
         counts[path, "stochman"] = args.pairs if dims[path] <= 128 else 0
         for name in ("matrices", "straightening"):
-            counts[path, name] = args.pairs if args.peers and dims[path] == 2 else 0
+            counts[path, name] = args.slow_pairs if args.peers and dims[path] == 2 else 0
     return {key: count for key, count in counts.items() if count}
 
 
@@ -98,23 +98,37 @@ def compare(label, theirs, ours, clock, latent=None):
     print(line, flush=True)
 
 
-def time_ours(path, model, codes, args):
-    latent = model.latent_space_
+def solve_pairs(name, latent, codes, n_pairs):
+    """Return this checkout's curves, each with its times and its length."""
+    results = [latent_baselines.solve(name, latent, codes, i) for i in range(n_pairs)]
+    return [x | {"length": length(latent, x["curve"])} for x in results]
+
+
+def time_ours(path, latent, codes, args):
     latent.metric.dist(codes[-1], torch.lerp(codes[-1], codes[-2], 0.3))  # Warm the caches.
-    ours = [latent_baselines.solve("default", latent, codes, i) for i in range(args.pairs)]
-    for result in ours:
-        result["length"] = length(latent, result["curve"])
-    error = float(latent.metric.dist(codes[0], codes[1])) / ours[0]["length"] - 1
+    ours = solve_pairs("default", latent, codes, args.pairs)
+    reported = latent.metric.dist(*codes[: 2 * args.pairs].view(args.pairs, 2, -1).unbind(1))
+    error = max(abs(float(x) / y["length"] - 1) for x, y in zip(reported, ours, strict=True))
     seconds = np.mean([x[args.clock] for x in ours])
     print(f"{path.stem}, {codes.shape[1]} dimensions")
-    print(f"  {'ours':32}{seconds:8.2f} s   the first reported length errs by {error:+.2%}")
-    n_codes = args.codes or (12 if codes.shape[1] <= FEW_DIMENSIONS else 5)
-    n_pairs, start = math.comb(n_codes, 2), latent_baselines.clocks()
-    latent.metric.dist_pairwise(codes[:n_codes])
-    each = latent_baselines.since(start)[args.clock] / n_pairs
-    label = f"ours, in a matrix of {n_codes} codes"
-    print(f"  {label:32}{each:8.2f} s   so 100 codes take {each * 4950 / 60:.0f} minutes")
+    print(f"  {'ours':32}{seconds:8.2f} s   a batch's dist is within {error:.2%} of these lengths")
     return ours
+
+
+def time_matrix(latent, codes, args):
+    """Time the matrix of a sample of the codes, and its pairs one by one."""
+    codes = codes[: args.codes or (8 if codes.shape[1] <= FEW_DIMENSIONS else 5)]
+    pairs, start = list(itertools.combinations(codes, 2)), latent_baselines.clocks()
+    latent.metric.dist_pairwise(codes)
+    together = latent_baselines.since(start)[args.clock]
+    for a, b in pairs:
+        latent.metric.dist(a, b)
+    apart, each = latent_baselines.since(start)[args.clock] - together, together / len(pairs)
+    label = f"a pair in a matrix of {len(codes)} codes"
+    print(
+        f"  {label:32}{each:8.2f} s{apart / together:7.1f}x as quick as alone; "
+        f"100 codes would take {each * 4950 / 60:.0f} minutes"
+    )
 
 
 def main():
@@ -126,8 +140,8 @@ def main():
     parser.add_argument("--relu", type=pathlib.Path, nargs="+", required=True)
     parser.add_argument("--smooth", type=pathlib.Path, nargs="+", default=[])
     parser.add_argument("--saved", type=pathlib.Path, default="latent_baselines")
-    parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--slow-pairs", type=int, default=1, help="for the slowest baseline")
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--slow-pairs", type=int, default=2, help="for the slowest baselines")
     parser.add_argument("--limit", type=float, default=600, help="CPU seconds for one baseline")
     parser.add_argument("--codes", type=int, help="of the distance matrix; by default a few")
     parser.add_argument("--peers", action="store_true", help="add more peers in two dimensions")
@@ -138,12 +152,17 @@ def main():
     dims = {path: codes.shape[1] for path, (_, codes) in loaded.items()}
     baselines = run_baselines(args, plan(args, dims))
     for path, (model, codes) in loaded.items():
-        ours = time_ours(path, model, codes, args)
+        latent = model.latent_space_
+        ours = time_ours(path, latent, codes, args)
+        time_matrix(latent, codes, args)
         for (other, name), theirs in baselines.items():
             if other == path:
-                compare(LABELS[name], theirs, ours, args.clock, model.latent_space_)
+                compare(LABELS[name], theirs, ours, args.clock, latent)
             elif path in args.smooth and dims[other] == dims[path] and name == "default":
                 compare("the checkout, on the ReLU model", theirs, ours, args.clock)
+        if dims[path] > FEW_DIMENSIONS and (theirs := baselines.get((path, "stochman"))):
+            rough = solve_pairs("rtol=0.1", latent, codes, args.pairs)
+            compare("stochman, over ours at rtol=0.1", theirs, rough, args.clock, latent)
         if args.peers and dims[path] == 2:
             step = median_seconds(functools.partial(paper_step, model, *codes[:2]))
             compare(
