@@ -165,12 +165,7 @@ def main():
             compare("stochman, over ours at rtol=0.1", theirs, rough, args.clock, latent)
         if args.peers and dims[path] == 2:
             step = median_seconds(functools.partial(paper_step, model, *codes[:2]))
-            compare(
-                "the paper's, extrapolated",
-                [{args.clock: 5000 * step}] * len(ours),
-                ours,
-                args.clock,
-            )
+            print(f"  {'the paper, from a few steps':32}{5000 * step:8.0f} s of wall time")
 
 
 if __name__ == "__main__":

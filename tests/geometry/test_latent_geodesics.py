@@ -360,3 +360,11 @@ def test_among_kinks_and_overlapping_kernels_a_tighter_tolerance_gives_a_shorter
         lengths.append(np.asarray(result.length))
     assert (lengths[1] < lengths[0]).all()
     np.testing.assert_allclose(*lengths, rtol=2e-2)
+
+
+def test_a_deep_decoder_that_saturates_meets_the_default_tolerance():
+    space = pcm.PointCloudStatisticalManifold(8, 1, bandwidth=1.0)
+    latent = pcm.LatentSpace(lambda z: z.tanh()[..., None], 8, space)
+    a, b = 2 * np.random.default_rng(1).normal(size=(2, 4, 8))
+    distances = latent.equip_with_metric(pull_back="euclidean").metric.dist(a, b)
+    np.testing.assert_allclose(distances, np.linalg.norm(np.tanh(a) - np.tanh(b), axis=1), 3e-3)

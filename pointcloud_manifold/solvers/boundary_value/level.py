@@ -22,6 +22,8 @@ _SHARP = 0.6
 _SMOOTH_FALL = 2.8
 #: A grid with less than this error follows its path so well that a spline can refine it.
 _RESOLVED = 5e-3
+#: In many dimensions, a search on up to this many segments converges only the path's length.
+_COARSE = 16
 #: Among many kinks, a search ends when this many iterations in a row gained little.
 _KINKED_WINDOW = 3
 #: On the first grid, that is `rtol` of the energy, and on later ones at most this share of `rtol`.
@@ -110,8 +112,10 @@ def _descend(
     if is_deep(metric, paths.shape[2]):
         # A tight tolerance also fixes the path's direction, but in many dimensions that takes most
         # of the time. So it is left to `ends`, for the calls that need it. All further steps
-        # together gain about `dim / 4` times as much as the next one.
-        limits.tolerance = min(125 * rtol**2, rtol / min(20, max(4, paths.shape[2] / 4)))
+        # together gain about `dim / 4` times as much as the next one. That does not hold for a
+        # path that bends enough to need a finer grid.
+        if paths.shape[1] - 1 <= _COARSE:
+            limits.tolerance = min(125 * rtol**2, rtol / min(20, max(4, paths.shape[2] / 4)))
         if coarser is not None:
             resolved = ((coarser.error < _RESOLVED) & ~sharp)[:, None, None]
             paths = resample_cubic(coarser.nodes, paths.shape[1] - 1).where(resolved, paths)
@@ -137,9 +141,11 @@ def _descend_over_kinks(
             grids.insert(0, 3 * n_segments // 4)
     rough = cast(PullbackMetric, metric).spanning(span)
     patient = _PATIENT_SEGMENTS * math.sqrt(min(paths.shape[2], _PATIENT_DIMENSIONS))
+    # A tolerance below the default also needs the long tail of small gains on the finer grids.
+    patience, window = (10, None) if rtol < metric.rtol and span > 1 else (2, _KINKED_WINDOW)
     for grid in grids:
         problem = KinkedEnergy(rough, resample(paths, grid), inverses, coarser is not None)
         stall = rtol * (1 if coarser is None else _GAIN * min(1, grid / patient) / span)
-        found = problem.minimize(Limits(stall / 20, stall, 2, budget - spent, _KINKED_WINDOW))
+        found = problem.minimize(Limits(stall / 20, stall, patience, budget - spent, window))
         paths, inverses, spent = found.points, problem.inverses, spent + found.evaluations
     return dataclasses.replace(found, evaluations=spent), problem.inverses

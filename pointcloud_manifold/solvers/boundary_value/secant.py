@@ -65,6 +65,7 @@ class SecantSolver(GeodesicSolver):
         The relative error of the length, on top of that of the metric. By default 0.01 between
         clouds, and 0.002 in a latent space, or 0.005 beyond 64 dimensions. A path that crosses
         kinks all along, as on a trained ReLU decoder, has 0.02, or 0.03 beyond 128 dimensions.
+        Among such kinks, a path can be a few times `rtol` longer than the shortest.
     max_iterations : int
         The most evaluations of the energy for one pair, over all refinements.
     max_segments : int
