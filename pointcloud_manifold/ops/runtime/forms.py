@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pointcloud_manifold._progress import progress
 from pointcloud_manifold.ops.runtime import dispatch
 from pointcloud_manifold.ops.runtime.operators import torch_op
 
@@ -42,7 +43,9 @@ class Form:
         """Return ``H v`` for each direction, followed by the diagnostics."""
         if vectors.shape[1] <= self.max_apply:
             return _apply(clouds, vectors, self)
-        parts = [_apply(clouds, group, self) for group in vectors.split(self.max_apply, 1)]
+        groups = vectors.split(self.max_apply, 1)
+        with progress("Computing the metric", len(groups)) as bar:
+            parts = [_apply(clouds, group, self) for group in bar.each(groups)]
         return tuple(torch.cat(results, 1) for results in zip(*parts, strict=True))
 
     def trace(self, clouds: Tensor, vectors: Tensor, pull: bool) -> tuple[Tensor, ...]:
