@@ -34,7 +34,7 @@ def progress_bars(enabled: bool) -> Iterator[None]:
     >>> clouds, _ = pcm.datasets.make_shapes(4, 32, random_state=0)
     >>> with pcm.progress_bars(False):
     ...     pcm.distances.pairwise(clouds, metric="chamfer").shape
-    (4, 4)
+    torch.Size([4, 4])
     """
     token = _is_shown.set(enabled)
     try:

@@ -60,9 +60,8 @@ def test_a_skip_connection_moves_the_cloud_along_every_latent_direction():
     assert least == pytest.approx(0.3 * (1500 / 20) ** 0.5, rel=0.15)
 
 
-@pytest.mark.parametrize("skip", [0, 0.3])
-def test_a_loaded_decoder_has_the_skip_connection_of_its_weights(skip):
-    saved, loaded = (seeded(MLPDecoder, 3, 5, widths=(4,), skip=x) for x in (skip, 1))
+def test_the_skip_connection_is_saved_with_the_weights():
+    saved, loaded = (seeded(MLPDecoder, 3, 5, widths=(4,), skip=x) for x in (0.3, 1))
     loaded.load_state_dict(saved.state_dict())
     torch.testing.assert_close(loaded(draw(2, 3)), saved(draw(2, 3)))
 

@@ -1,7 +1,6 @@
 """The fully connected decoder."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -84,9 +83,3 @@ class MLPDecoder(nn.Module):
         if self.skip is not None:
             flat = flat + nn.functional.linear(codes, self.skip)
         return flat.unflatten(-1, (self.n_points, self.ambient_dim))
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Drop the skip connection if the weights were trained without one."""
-        if f"{prefix}output.bias" in state and f"{prefix}skip" not in state:
-            self.skip = None
-        super()._load_from_state_dict(state, prefix, *rest)
