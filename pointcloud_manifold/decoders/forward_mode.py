@@ -57,7 +57,9 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return make_dual(linear(values, weight, bias), linear(tangents, weight))
     # On the CPU, a large layer spends its time reading its weights and writing their gradient, so
     # values and tangents share one product. Other devices are faster with fewer operations.
-    both = linear(torch.stack([values, tangents]).flatten(0, -2), weight)
+    # `linear` would give the weights' gradient as a transposed view, to which autograd cannot add
+    # the reconstruction's gradient in place.
+    both = (weight @ torch.stack([values, tangents]).flatten(0, -2).T).T.contiguous()
     values, tangents = (x.view(*rows.shape[:-1], -1) for x in both.chunk(2))
     # The copies let the next layer work in place.
     return make_dual(values.clone() if bias is None else values + bias, tangents.clone())
