@@ -3,8 +3,9 @@
 On Linux they run on torch's own OpenMP threads, for two reasons. Those threads spin for some
 milliseconds after every torch operation, so a second pool would compete with them for the cores.
 And a torch operation inside a task stays on one thread there, whereas each thread of a second pool
-would start a full set of OpenMP threads of its own. Numba's thread pools are no option either:
-they abort on concurrent calls or after a fork, or reset torch's thread count.
+would start a full set of OpenMP threads of its own. With a persistent pool on two cores, the metric
+and Chamfer take 1.1 to 2.4 times as long. Numba's thread pools are no option either: they abort on
+concurrent calls or after a fork, or reset torch's thread count.
 """
 
 import contextvars
