@@ -17,6 +17,7 @@ from pointcloud_manifold._validation import all_finite
 from pointcloud_manifold.learning.clouds import check_no_data_point
 from pointcloud_manifold.learning.sources import CloudSource
 from pointcloud_manifold.nn import MLPDecoder
+from pointcloud_manifold.nn.turns import turn
 from pointcloud_manifold.ops.runtime.chunks import chunk_size, map_chunks
 
 #: Clouds whose centroids scatter by more than this many cloud radii draw a warning.
@@ -109,17 +110,10 @@ class EncoderInUnits(_InUnits):
 
     def pooled_over_turns(self, clouds: Tensor, n_turns: int, up_axis: int) -> Tensor:
         """Return the maximum of the codes over `n_turns` equal turns about the data's centre."""
-        codes, dim = self(clouds), clouds.shape[-1]
-        if n_turns > 1 and dim != 3 and (dim, up_axis) != (2, 2):
-            raise ValueError(
-                f"n_turns={n_turns} needs clouds in 3 dimensions, or in 2 with up_axis=2, got "
-                f"{dim} dimensions and up_axis={up_axis}"
-            )
-        a, b = (up_axis + 1) % 3, (up_axis + 2) % 3
-        for angle in (2 * math.pi * turn / n_turns for turn in range(1, n_turns)):
-            turned = self.units.remove(clouds, self._network_dtype)
-            x, y, cos, sin = turned[..., a], turned[..., b], math.cos(angle), math.sin(angle)
-            turned[..., a], turned[..., b] = cos * x - sin * y, sin * x + cos * y
+        codes = self(clouds)
+        for angle in (2 * math.pi * index / n_turns for index in range(1, n_turns)):
+            centred = self.units.remove(clouds, self._network_dtype)
+            turned = turn(centred, math.cos(angle), math.sin(angle), up_axis, f"n_turns={n_turns}")
             codes = torch.maximum(codes, self.network(turned))
         return codes
 

@@ -15,6 +15,7 @@ from pointcloud_manifold._validation import (
     check_not_negative,
     check_positive,
 )
+from pointcloud_manifold.nn.turns import turn
 
 
 class Augmentation(nn.Module):
@@ -98,19 +99,8 @@ class Augmentation(nn.Module):
         one_each = (*clouds.shape[:-2], 1)
         clouds = _times_factors(clouds, self.stretch, (*one_each, clouds.shape[-1]), generator)
         if self.rotate:
-            dim = clouds.shape[-1]
-            if dim != 3 and (dim, self.up_axis) != (2, 2):
-                raise ValueError(
-                    f"rotate=True needs clouds in 3 dimensions, or in 2 with up_axis=2, got shape "
-                    f"{tuple(clouds.shape)} and up_axis={self.up_axis}"
-                )
             angles = 2 * math.pi * _draw(torch.rand, one_each, clouds, generator)
-            cos, sin = angles.cos(), angles.sin()
-            # A matrix product would be rounded to half precision under autocast.
-            axes = list(clouds.unbind(-1))
-            a, b = (self.up_axis + 1) % 3, (self.up_axis + 2) % 3
-            axes[a], axes[b] = cos * axes[a] - sin * axes[b], sin * axes[a] + cos * axes[b]
-            clouds = torch.stack(axes, dim=-1)
+            clouds = turn(clouds, angles.cos(), angles.sin(), self.up_axis, "rotate=True")
         return _times_factors(clouds, self.scale, (*one_each, 1), generator)
 
     def degrade(self, clouds: Tensor, generator: torch.Generator | None = None) -> Tensor:
